@@ -1,0 +1,1 @@
+"""One module for each topic. Its ``run(scratch)`` yields `Comparison` rows."""

@@ -1,0 +1,64 @@
+"""Save and load tensors at any URI: fast, never half-written, never silently wrong."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tensorquay.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from tensorquay import cache, errors, filesystems, metrics, runtime, testing
+    from tensorquay.checkpoint.loading import load
+    from tensorquay.checkpoint.manager import CheckpointManager
+    from tensorquay.checkpoint.opening import open_tensors
+    from tensorquay.checkpoint.saving import save
+    from tensorquay.checkpoint.transforming import transform
+    from tensorquay.checkpoint.verifying import verify
+    from tensorquay.files import gfile
+    from tensorquay.files.opening import open
+    from tensorquay.plugins.native.loading import load_plugin
+    from tensorquay.plugins.registry import get_filesystem, register_filesystem
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointManager",
+    "cache",
+    "errors",
+    "filesystems",
+    "get_filesystem",
+    "gfile",
+    "load",
+    "load_plugin",
+    "metrics",
+    "open",
+    "open_tensors",
+    "register_filesystem",
+    "runtime",
+    "save",
+    "testing",
+    "transform",
+    "verify",
+]
+
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = lazy_exports(
+        __name__,
+        CheckpointManager="checkpoint.manager",
+        cache="cache",
+        errors="errors",
+        filesystems="filesystems",
+        get_filesystem="plugins.registry",
+        gfile="files.gfile",
+        load="checkpoint.loading",
+        load_plugin="plugins.native.loading",
+        metrics="metrics",
+        open="files.opening",
+        open_tensors="checkpoint.opening",
+        register_filesystem="plugins.registry",
+        runtime="runtime",
+        save="checkpoint.saving",
+        testing="testing",
+        transform="checkpoint.transforming",
+        verify="checkpoint.verifying",
+    )

@@ -1,0 +1,5 @@
+"""``python -m tensorquay``."""
+
+from tensorquay.cli import main
+
+main()

@@ -1,0 +1,5 @@
+"""The ``tensorquay`` command."""
+
+from tensorquay.cli.application import main
+
+__all__ = ["main"]

@@ -1,0 +1,139 @@
+"""The local backend's operations on names."""
+
+from __future__ import annotations
+
+import errno
+import mmap
+import os
+import stat
+from collections.abc import Iterator
+
+from tensorquay import errors
+from tensorquay.filesystems.contract import FileSystem
+from tensorquay.filesystems.handles import RandomAccessFile, ReadOnlyMemoryRegion, WritableFile
+from tensorquay.filesystems.local.reader import LocalReader
+from tensorquay.filesystems.local.system import path_of, reporting, sync_directory
+from tensorquay.filesystems.local.writer import DirectWriter, open_writer
+from tensorquay.filesystems.records import Capabilities, Entry, FileStat, ReadOptions, WriteOptions
+from tensorquay.threads import cpu_count
+
+
+class LocalFileSystem(FileSystem):
+    """Files on disk. Symbolic links are followed, except by deletes, renames and tree walks."""
+
+    capabilities = Capabilities(
+        real_directories=True,
+        atomic_create=True,
+        reserve_head=True,
+        concurrency=min(max(cpu_count(), 2), 16),  # a thread a core; 16 fill a memory bus
+        request_size=2 << 20,  # stays in the CPU's cache until it is checksummed
+        max_gap=16 << 10,  # copying this much costs about one system call
+    )
+
+    def __init__(self) -> None:
+        if not hasattr(os, "preadv"):
+            raise errors.UnimplementedError(
+                "local files need a POSIX system with preadv; on Windows, use WSL"
+            )
+
+    def open_read(self, uri: str, options: ReadOptions = ReadOptions()) -> RandomAccessFile:
+        return LocalReader(uri, options)
+
+    def open_write(self, uri: str, options: WriteOptions = WriteOptions()) -> WritableFile:
+        return open_writer(uri, options)
+
+    def open_append(self, uri: str) -> WritableFile:
+        return DirectWriter(uri, os.O_CREAT | os.O_APPEND)
+
+    def open_region(self, uri: str) -> ReadOnlyMemoryRegion:
+        with LocalReader(uri, ReadOptions()) as file, reporting("map", uri):
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.size else b""
+        return ReadOnlyMemoryRegion(uri, data)
+
+    def stat(self, uri: str) -> FileStat:
+        with reporting("stat", uri):
+            return _describe(os.stat(path_of(uri)))
+
+    def list_dir(self, uri: str, prefix: str = "") -> Iterator[Entry]:
+        with reporting("list", uri), os.scandir(path_of(uri)) as children:
+            for child in children:
+                if not child.name.startswith(prefix):
+                    continue
+                try:
+                    status = child.stat()
+                except OSError:
+                    try:
+                        status = child.stat(follow_symlinks=False)  # a link that leads nowhere
+                    except FileNotFoundError:
+                        continue  # deleted while we were listing
+                yield Entry(child.name, _describe(status), child.is_symlink())
+
+    def delete_file(self, uri: str) -> None:
+        with reporting("delete", uri):
+            _refuse_directory(uri, "delete")
+            os.unlink(path_of(uri))
+
+    def create_dir(self, uri: str) -> None:
+        with reporting("create the directory", uri):
+            os.mkdir(path_of(uri))
+
+    def delete_dir(self, uri: str) -> None:
+        with reporting("delete the directory", uri):
+            os.rmdir(path_of(uri))
+
+    def canonical(self, uri: str) -> str:
+        return os.path.realpath(path_of(uri)).rstrip("/")
+
+    def sync_dir(self, uri: str) -> None:
+        with reporting("sync", uri):
+            sync_directory(path_of(uri))
+
+    def delete_tree(self, uri: str) -> None:
+        if os.path.islink(path_of(uri).rstrip("/")):
+            self.delete_files([uri.rstrip("/")])
+        else:
+            super().delete_tree(uri)
+
+    def rename_file(self, source: str, target: str) -> None:
+        with reporting("move", f"{source} to {target}"):
+            _refuse_directory(source, "move")
+            os.lstat(path_of(source))
+            if self.canonical(source) == self.canonical(target):
+                return  # moving a link onto its own target would leave only the link
+            if not _rename(source, target):
+                super().rename_file(source, target)
+
+    def rename_dir(self, source: str, target: str) -> None:
+        with reporting("move", f"{source} to {target}"):
+            if not self.stat(source).is_directory:
+                raise errors.NotDirectoryError(f"cannot move {source}: it is not a directory")
+            if self.canonical(source) == self.canonical(target) or _rename(source, target):
+                return
+            if os.path.islink(path_of(source).rstrip("/")) or any(
+                entry.is_link for entry in self.list_tree(source)
+            ):
+                raise errors.FailedPreconditionError(
+                    f"cannot move {source} to another device: it has symbolic links"
+                )
+            super().rename_dir(source, target)
+
+
+def _describe(status: os.stat_result) -> FileStat:
+    is_directory = stat.S_ISDIR(status.st_mode)
+    return FileStat(0 if is_directory else status.st_size, status.st_mtime_ns, is_directory)
+
+
+def _refuse_directory(uri: str, operation: str) -> None:
+    if os.path.isdir(path_of(uri)) and not os.path.islink(path_of(uri)):
+        raise errors.IsDirectoryError(f"cannot {operation} {uri}: it is a directory")
+
+
+def _rename(source: str, target: str) -> bool:
+    """Renames in one step. False if the two are on different devices."""
+    try:
+        os.replace(path_of(source), path_of(target))
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        return False
+    return True

@@ -1,0 +1,74 @@
+"""Reading a local file."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Sequence
+from typing import Any
+
+from tensorquay import errors
+from tensorquay.filesystems.handles import RandomAccessFile
+from tensorquay.filesystems.local import system
+from tensorquay.filesystems.records import ReadOptions
+
+
+class LocalReader(RandomAccessFile):
+    """The descriptor keeps a replaced file readable. A change in place is an error."""
+
+    _descriptor = -1
+
+    def __init__(self, uri: str, options: ReadOptions, path: str | None = None) -> None:
+        with system.reporting("read", uri):
+            path = path or system.path_of(uri)
+            # O_NONBLOCK: opening a pipe must not wait for a writer.
+            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            status = os.fstat(self._descriptor)
+            self._path = os.path.abspath(path)
+        if not stat.S_ISREG(status.st_mode):
+            self._close()
+            if stat.S_ISDIR(status.st_mode):
+                raise errors.IsDirectoryError(f"cannot read {uri}: it is a directory")
+            raise errors.FailedPreconditionError(
+                f"cannot read {uri}: a pipe or a device has no positions; copy it to a file first"
+            )
+        self._options = options
+        self._mtime_ns = status.st_mtime_ns
+        version = f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
+        super().__init__(uri, status.st_size, version)
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def _read(self, offset: int, buffer: memoryview) -> int:
+        return self._read_vectored(offset, [buffer])
+
+    def _read_vectored(self, offset: int, buffers: Sequence[memoryview]) -> int:
+        try:
+            count = os.preadv(self._descriptor, buffers[: system.MAX_BUFFERS], offset)
+            now = os.fstat(self._descriptor)
+        except OSError as cause:
+            raise errors.from_os_error(cause, "read", self.uri) from None
+        changed = now.st_mtime_ns != self._mtime_ns or now.st_size != self.size
+        if changed and not (self._options.allow_growth and now.st_size > self.size):
+            raise errors.AbortedError(f"cannot read {self.uri}: it changed after it was opened")
+        return count
+
+    def _close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    def __del__(self) -> None:
+        self._close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.uri, self._options, self._path, self.version)
+
+
+def _reopen(uri: str, options: ReadOptions, path: str, version: str) -> LocalReader:
+    reader = LocalReader(uri, options, path)
+    if reader.version != version:
+        reader.close()
+        raise errors.AbortedError(f"cannot read {uri}: it changed after it was opened")
+    return reader

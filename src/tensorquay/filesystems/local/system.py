@@ -1,0 +1,128 @@
+"""The system calls behind the local backend, with fallbacks for those that only Linux has."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+
+from tensorquay import errors
+from tensorquay.filesystems import uris
+
+MAX_BUFFERS = 1024  # IOV_MAX on Linux, macOS and the BSDs
+
+
+def path_of(uri: str) -> str:
+    """The path that a bare path or a ``file://`` URI names."""
+    scheme, rest = uris.split(uri)
+    if scheme == "file" and rest.startswith("localhost/"):
+        return rest.removeprefix("localhost")
+    return rest or "."
+
+
+@contextlib.contextmanager
+def reporting(operation: str, uri: str) -> Iterator[None]:
+    """Turns an `OSError` in the block into the matching `tensorquay.errors` class."""
+    try:
+        yield
+    except errors.Error:
+        raise
+    except OSError as cause:
+        raise errors.from_os_error(cause, operation, uri) from None
+
+
+def sync_file(descriptor: int) -> None:
+    """Waits until a file is on stable storage."""
+    if sys.platform == "darwin":  # its fsync stops at the drive's cache
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
+def sync_directory(path: str) -> None:
+    """Waits until a directory's entries are on stable storage, where that can be asked for."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    except PermissionError:  # a drop box: writable, but not readable
+        return
+    try:
+        sync_file(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network and FUSE mounts
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def start_writeback(descriptor: int, offset: int, length: int) -> None:
+    """Asks for a range to be written out now, without waiting, so that a later sync is short."""
+    if call := _libc("sync_file_range", "iqqi"):
+        call(descriptor, offset, length, 2)  # SYNC_FILE_RANGE_WRITE
+
+
+def preallocate(descriptor: int, length: int) -> None:
+    """Reserves disk space, which makes writes cheaper and a full disk show at once."""
+    import ctypes
+
+    # Not posix_fallocate: where the filesystem cannot do this, that writes every block instead.
+    call = _libc("fallocate", "iiqq")
+    if call and call(descriptor, 0, 0, length):
+        number = ctypes.get_errno()
+        if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise OSError(number, os.strerror(number))
+
+
+def rename_unless_exists(source: str, target: str) -> bool:
+    """Renames atomically or raises `FileExistsError`. False if the filesystem has no way to."""
+    import ctypes
+
+    try:
+        os.link(source, target)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK):
+            raise
+    else:
+        os.unlink(source)
+        return True
+    if call := _libc("renameat2", "isisi"):
+        here, no_replace = -100, 1  # AT_FDCWD, RENAME_NOREPLACE
+        if call(here, os.fsencode(source), here, os.fsencode(target), no_replace) == 0:
+            return True
+        if ctypes.get_errno() == errno.EEXIST:
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
+    return False
+
+
+def open_nameless(directory: str, mode: int) -> int | None:
+    """A new file with no name, which a kill cannot leave behind; None where there are none."""
+    if not hasattr(os, "O_TMPFILE") or not os.path.isdir("/proc/self/fd"):
+        return None
+    try:
+        return os.open(directory, os.O_TMPFILE | os.O_WRONLY, mode)
+    except OSError:  # opening a named file instead reports any real cause
+        return None
+
+
+def give_name(descriptor: int, path: str) -> None:
+    """Links a file from `open_nameless` into its directory, or raises `FileExistsError`."""
+    # Passing any src_dir_fd makes Python call linkat, which is what follows the /proc link.
+    os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor, follow_symlinks=True)
+
+
+@functools.cache
+def _libc(name: str, signature: str) -> Callable[..., int] | None:
+    if sys.platform != "linux" or sys.maxsize < 2**32:
+        return None
+    import ctypes
+
+    function = getattr(ctypes.CDLL(None, use_errno=True), name, None)
+    if function is not None:
+        types = {"i": ctypes.c_int, "q": ctypes.c_int64, "s": ctypes.c_char_p}
+        function.argtypes = [types[letter] for letter in signature]
+    return function

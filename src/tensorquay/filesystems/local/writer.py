@@ -1,0 +1,175 @@
+"""Writing a local file: staged and renamed into place, or directly where that is the point."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+import warnings
+from collections.abc import Sequence
+
+from tensorquay import errors
+from tensorquay.filesystems import uris
+from tensorquay.filesystems.handles import WritableFile, after_bytes
+from tensorquay.filesystems.local import system
+from tensorquay.filesystems.records import WriteOptions
+
+_WRITEBACK_STEP = 8 << 20  # large enough for full-size disk requests
+_PREALLOCATE_FROM = 1 << 20  # below this the extra call costs more than it saves
+
+
+def open_writer(uri: str, options: WriteOptions) -> WritableFile:
+    """The writer that suits whatever is at `uri` now."""
+    path = system.path_of(uri)
+    with system.reporting("write", uri):
+        try:
+            existing = os.stat(path)
+        except FileNotFoundError:
+            existing = None
+        if path.endswith("/") or (existing and stat.S_ISDIR(existing.st_mode)):
+            raise errors.IsDirectoryError(f"cannot write {uri}: it is a directory")
+        if options.exclusive and os.path.lexists(path):
+            raise errors.AlreadyExistsError(f"cannot create {uri}: it exists")
+        if existing and (not stat.S_ISREG(existing.st_mode) or _names_a_descriptor(path)):
+            if options.head:
+                raise errors.UnimplementedError(f"cannot reserve a head in the stream {uri}")
+            return DirectWriter(uri, os.O_APPEND if stat.S_ISREG(existing.st_mode) else 0)
+        if existing and not os.access(path, os.W_OK):  # a rename would ignore the file's mode
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        return _StagedWriter(uri, options, os.path.realpath(path), existing)
+
+
+def _names_a_descriptor(path: str) -> bool:
+    """Whether `path` is like /dev/stdout, where a rename would cut off the descriptor's owner."""
+    return path.startswith(("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/"))
+
+
+class _DescriptorWriter(WritableFile):
+    _descriptor = -1
+
+    def _write(self, data: memoryview) -> None:
+        self._lend([data])
+
+    def _lend(self, buffers: Sequence[memoryview]) -> None:
+        try:
+            for start in range(0, len(buffers), system.MAX_BUFFERS):
+                batch = buffers[start : start + system.MAX_BUFFERS]
+                remaining = sum(map(len, batch))
+                while remaining:
+                    count = os.writev(self._descriptor, batch)
+                    remaining -= count
+                    if remaining:
+                        batch = after_bytes(batch, count)
+        except OSError as cause:
+            raise errors.from_os_error(cause, "write", self.uri) from None
+
+    def _sync(self) -> None:
+        with system.reporting("sync", self.uri):
+            if stat.S_ISREG(os.fstat(self._descriptor).st_mode):
+                system.sync_file(self._descriptor)
+
+    def _release(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+
+class DirectWriter(_DescriptorWriter):
+    """Writes in place: append mode, devices and pipes. Nothing can be taken back."""
+
+    def __init__(self, uri: str, flags: int) -> None:
+        with system.reporting("write", uri):
+            self._descriptor = os.open(system.path_of(uri), os.O_WRONLY | flags, 0o666)
+            size = os.fstat(self._descriptor).st_size if flags & os.O_CREAT else 0
+        super().__init__(uri, position=size)
+
+    def _publish(self) -> None:
+        with system.reporting("write", self.uri):
+            self._release()
+
+    def _discard(self) -> None:
+        self._release()
+
+
+class _StagedWriter(_DescriptorWriter):
+    """Writes beside the target, into a nameless file if it can, and renames on close."""
+
+    def __init__(
+        self, uri: str, options: WriteOptions, path: str, existing: os.stat_result | None
+    ) -> None:
+        self._path = path
+        self._directory, name = os.path.split(path)
+        self._staging = os.path.join(self._directory, uris.staging_name(name))
+        self._length = options.head
+        self._written_back = 0
+        # A private file's new content must not be readable by others, even briefly.
+        mode = stat.S_IMODE(existing.st_mode) if existing else 0o666
+        descriptor = system.open_nameless(self._directory, mode)
+        self._nameless = descriptor is not None
+        if descriptor is None:
+            descriptor = os.open(self._staging, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        self._descriptor = descriptor
+        super().__init__(uri, options)
+        self._run(self._prepare, existing)
+
+    def _prepare(self, existing: os.stat_result | None) -> None:
+        if existing:
+            # Only root may give a file away, and some mounts have no owners or modes at all.
+            for owner, group in ((-1, existing.st_gid), (existing.st_uid, -1)):
+                with contextlib.suppress(OSError):
+                    os.fchown(self._descriptor, owner, group)
+            with contextlib.suppress(OSError):
+                os.fchmod(self._descriptor, stat.S_IMODE(existing.st_mode))
+        if (self.options.size or 0) >= _PREALLOCATE_FROM:
+            system.preallocate(self._descriptor, self.options.size or 0)
+        os.lseek(self._descriptor, self.options.head, os.SEEK_SET)
+
+    def _lend(self, buffers: Sequence[memoryview]) -> None:
+        super()._lend(buffers)
+        self._length += sum(map(len, buffers))
+        if self.options.durable and self._length - self._written_back >= _WRITEBACK_STEP:
+            start, self._written_back = self._written_back, self._length
+            system.start_writeback(self._descriptor, start, self._length - start)
+
+    def _write_head(self, data: memoryview) -> None:
+        with system.reporting("write", self.uri):
+            done = 0
+            while done < len(data):
+                done += os.pwrite(self._descriptor, data[done:], done)
+
+    def _publish(self) -> None:
+        with system.reporting("create" if self.options.exclusive else "write", self.uri):
+            if (self.options.size or 0) > self._length:
+                os.ftruncate(self._descriptor, self._length)
+            if self.options.durable:
+                system.sync_file(self._descriptor)
+            direct = self._nameless and self.options.exclusive
+            if self._nameless:
+                system.give_name(self._descriptor, self._path if direct else self._staging)
+            self._release()  # before the rename: NFS reports a failed write on close
+            if not self.options.exclusive:
+                os.replace(self._staging, self._path)
+            elif not direct:
+                self._rename_exclusively()
+            if self.options.durable:
+                system.sync_directory(self._directory)
+
+    def _rename_exclusively(self) -> None:
+        if system.rename_unless_exists(self._staging, self._path):
+            return
+        warnings.warn(
+            f"{self._directory} has no atomic create: {self.uri} needs a single writer",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        if os.path.lexists(self._path):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
+        os.replace(self._staging, self._path)
+
+    def _discard(self) -> None:
+        try:
+            self._release()
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._staging)

@@ -1,0 +1,256 @@
+"""``mem://`` and ``ram://``: files in this process's memory.
+
+It behaves like an object store: parents are implied by the files under them, and a directory
+that was created explicitly stays when it is empty. Repeated slashes count as one.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tensorquay import errors
+from tensorquay.filesystems import uris
+from tensorquay.filesystems.contract import FileSystem
+from tensorquay.filesystems.handles import RandomAccessFile, ReadOnlyMemoryRegion, WritableFile
+from tensorquay.filesystems.records import Capabilities, Entry, FileStat, ReadOptions, WriteOptions
+from tensorquay.threads import cpu_count
+
+_Bytes = np.ndarray[Any, np.dtype[np.uint8]]  # NumPy copies with the GIL released
+
+
+@dataclass(frozen=True)
+class _File:
+    """One version of a file. Its bytes never change, so readers and copies share them."""
+
+    data: _Bytes
+    mtime_ns: int = field(default_factory=time.time_ns)
+    version: str = field(default_factory=lambda: os.urandom(8).hex())
+
+
+@dataclass
+class _Directory:
+    children: dict[str, _File | _Directory] = field(default_factory=dict)
+    explicit: bool = False
+
+
+class MemoryFileSystem(FileSystem):
+    """A private tree of files. A forked child, or a pickle, gets a copy of it."""
+
+    capabilities = Capabilities(
+        atomic_create=True,
+        reserve_head=True,
+        concurrency=min(cpu_count(), 8),  # copies are bound by memory bandwidth
+        request_size=2 << 20,  # stays in the CPU's cache until it is checksummed
+    )
+
+    def __init__(self) -> None:
+        self._root = _Directory(explicit=True)
+        self._lock = threading.RLock()
+        _instances.add(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _lock=threading.RLock())
+        _instances.add(self)
+
+    def open_read(self, uri: str, options: ReadOptions = ReadOptions()) -> RandomAccessFile:
+        return _Reader(uri, self._file(uri, "read"))
+
+    def open_write(self, uri: str, options: WriteOptions = WriteOptions()) -> WritableFile:
+        self._check_writable(uri, options.exclusive)
+        return _Writer(self, uri, options)
+
+    def open_append(self, uri: str) -> WritableFile:
+        return _Appender(self, uri, self._extend(uri, b""))
+
+    def open_region(self, uri: str) -> ReadOnlyMemoryRegion:
+        return ReadOnlyMemoryRegion(uri, self._file(uri, "map").data)
+
+    def stat(self, uri: str) -> FileStat:
+        return _describe(self._node(uri, "stat"))
+
+    def list_dir(self, uri: str, prefix: str = "") -> Iterator[Entry]:
+        with self._lock:
+            children = list(self._directory(uri, "list").children.items())
+        return (Entry(name, _describe(node)) for name, node in children if name.startswith(prefix))
+
+    def delete_file(self, uri: str) -> None:
+        with self._lock:
+            self._file(uri, "delete")
+            self._remove(uri)
+
+    def create_dir(self, uri: str) -> None:
+        with self._lock:
+            if self.exists(uri):
+                raise errors.AlreadyExistsError(f"cannot create the directory {uri}: it exists")
+            self._insert(uri, _Directory(explicit=True))
+
+    def delete_dir(self, uri: str) -> None:
+        with self._lock:
+            if self._directory(uri, "delete").children:
+                raise errors.FailedPreconditionError(f"cannot delete {uri}: it is not empty")
+            self._remove(uri)
+
+    def canonical(self, uri: str) -> str:
+        return "".join(f"/{name}" for name in _components(uri))
+
+    def copy_file(self, source: str, target: str) -> None:
+        with self._lock:
+            file = self._file(source, "copy")
+            if self.canonical(source) != self.canonical(target):
+                self._store(target, file.data)
+
+    def rename_file(self, source: str, target: str) -> None:
+        with self._lock:
+            super().rename_file(source, target)
+
+    def _node(self, uri: str, operation: str) -> _File | _Directory:
+        node: _File | _Directory | None = self._root
+        with self._lock:
+            for name in _components(uri):
+                node = node.children.get(name) if isinstance(node, _Directory) else None
+        if node is None:
+            raise errors.NotFoundError(f"cannot {operation} {uri}: no such file or directory")
+        return node
+
+    def _file(self, uri: str, operation: str) -> _File:
+        node = self._node(uri, operation)
+        if isinstance(node, _Directory):
+            raise errors.IsDirectoryError(f"cannot {operation} {uri}: it is a directory")
+        return node
+
+    def _directory(self, uri: str, operation: str) -> _Directory:
+        node = self._node(uri, operation)
+        if isinstance(node, _File):
+            raise errors.NotDirectoryError(f"cannot {operation} {uri}: it is not a directory")
+        return node
+
+    def _check_writable(self, uri: str, exclusive: bool) -> None:
+        stat = self._stat_or_none(uri)
+        if uri.endswith("/") or (stat and stat.is_directory):
+            raise errors.IsDirectoryError(f"cannot write {uri}: it is a directory")
+        if stat and exclusive:
+            raise errors.AlreadyExistsError(f"cannot create {uri}: it exists")
+
+    def _store(self, uri: str, data: _Bytes, exclusive: bool = False) -> None:
+        with self._lock:
+            self._check_writable(uri, exclusive)
+            self._insert(uri, _File(data))
+
+    def _extend(self, uri: str, more: bytes | bytearray) -> int:
+        """Appends to a file, creating it if need be, and returns its length."""
+        with self._lock:
+            self._check_writable(uri, exclusive=False)
+            old = self._file(uri, "append to").data if self.exists(uri) else None
+            tail = np.frombuffer(more, np.uint8)
+            if old is None or len(tail):
+                old = tail.copy() if old is None else np.concatenate([old, tail])
+                self._store(uri, old)
+            return len(old)
+
+    def _insert(self, uri: str, node: _File | _Directory) -> None:
+        *parents, last = _components(uri)
+        directory = self._root
+        for name in parents:
+            child = directory.children.setdefault(name, _Directory())
+            if isinstance(child, _File):
+                raise errors.NotDirectoryError(f"cannot create {uri}: {name!r} is a file")
+            directory = child
+        directory.children[last] = node
+
+    def _remove(self, uri: str) -> None:
+        """Unlinks a node, and the implied directories that it alone kept in being."""
+        while _components(uri):
+            name, uri = uris.basename(uri), uris.parent(uri)
+            directory = self._directory(uri, "delete from")
+            del directory.children[name]
+            if directory.children or directory.explicit:
+                return
+
+
+def _components(uri: str) -> list[str]:
+    return [] if uri == "." else [name for name in uris.split(uri)[1].split("/") if name]
+
+
+def _describe(node: _File | _Directory) -> FileStat:
+    if isinstance(node, _Directory):
+        return FileStat(is_directory=True)
+    return FileStat(len(node.data), node.mtime_ns)
+
+
+class _Reader(RandomAccessFile):
+    def __init__(self, uri: str, file: _File) -> None:
+        super().__init__(uri, len(file.data), file.version)
+        self._data = file.data
+
+    def _read(self, offset: int, buffer: memoryview) -> int:
+        np.frombuffer(buffer, np.uint8)[:] = self._data[offset : offset + len(buffer)]
+        return len(buffer)
+
+
+class _Writer(WritableFile):
+    def __init__(self, filesystem: MemoryFileSystem, uri: str, options: WriteOptions) -> None:
+        self._filesystem = filesystem
+        self._data: _Bytes = np.empty(max(options.size or 0, options.head), np.uint8)
+        self._length = options.head
+        super().__init__(uri, options)
+
+    def _write(self, data: memoryview) -> None:
+        end = self._length + len(data)
+        if end > len(self._data):
+            self._data.resize(max(end, 2 * len(self._data)), refcheck=False)
+        self._data[self._length : end] = np.frombuffer(data, np.uint8)
+        self._length = end
+
+    def _write_head(self, data: memoryview) -> None:
+        self._data[: len(data)] = np.frombuffer(data, np.uint8)
+
+    def _publish(self) -> None:
+        self._data.resize(self._length, refcheck=False)
+        self._filesystem._store(self.uri, self._data, self.options.exclusive)
+        self._discard()
+
+    def _discard(self) -> None:
+        self._data = np.empty(0, np.uint8)
+
+
+class _Appender(WritableFile):
+    def __init__(self, filesystem: MemoryFileSystem, uri: str, length: int) -> None:
+        self._filesystem = filesystem
+        self._unflushed = bytearray()
+        super().__init__(uri, position=length)
+
+    def _write(self, data: memoryview) -> None:
+        self._unflushed += data
+
+    def _flush(self) -> None:
+        self._filesystem._extend(self.uri, self._unflushed)
+        self._discard()
+
+    def _publish(self) -> None:
+        self._flush()
+
+    def _discard(self) -> None:
+        self._unflushed = bytearray()
+
+
+_instances: weakref.WeakSet[MemoryFileSystem] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    for filesystem in _instances:
+        filesystem._lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)

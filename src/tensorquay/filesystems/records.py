@@ -1,0 +1,84 @@
+"""The values that pass through the filesystem contract.
+
+Options travel as records, so that a new option never changes a plugin's method signatures.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a backend can promise, and how it likes to be read."""
+
+    real_directories: bool = False
+    """Parents must exist. Otherwise they are implied by the files under them."""
+    atomic_write: bool = True
+    """A written file appears whole on close, and a failure leaves what was there."""
+    atomic_create: bool = False
+    """Of several `WriteOptions.exclusive` writers exactly one succeeds."""
+    pinned_reads: bool = True
+    """An open file never returns bytes of a later version."""
+    reserve_head: bool = False
+    """`WriteOptions.head` and `WritableFile.write_head` work."""
+    remote: bool = False
+    """Requests are slow enough for small reads to be worth caching."""
+    concurrency: int = 8
+    """How many requests to keep in flight."""
+    request_size: int = 8 << 20
+    """The size that a bulk read is cut into."""
+    max_gap: int = 0
+    """Unwanted bytes that are cheaper to read through than to skip with a second request."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """Hints for `FileSystem.open_read`. A backend may ignore them."""
+
+    prefetch: int = 0
+    """The caller is about to read this many leading bytes, so opening may as well fetch them."""
+    allow_growth: bool = False
+    """Take a file that has grown in place as appended to, not changed. `size` stays as it was."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WriteOptions:
+    """How `FileSystem.open_write` creates a file."""
+
+    exclusive: bool = False
+    """Raise `AlreadyExistsError`, on opening or on closing, rather than replace a file."""
+    durable: bool = False
+    """Once `close` returns, the file and its name survive a power loss."""
+    size: int | None = None
+    """The final size, if known. It guides part sizes and allocation; it is not enforced."""
+    head: int = 0
+    """Leading bytes to skip now and supply with `write_head`. Needs `reserve_head`."""
+
+
+@dataclass(frozen=True, slots=True)
+class FileStat:
+    """What `FileSystem.stat` knows. A time that the backend does not keep is 0."""
+
+    size: int = 0
+    mtime_ns: int = 0
+    is_directory: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One line of a listing. `name` is relative to the directory listed."""
+
+    name: str
+    stat: FileStat
+    is_link: bool = False
+    """A symbolic link. `stat` describes its target; recursive operations do not enter it."""
+
+
+@dataclass(frozen=True, slots=True)
+class StagedWrite:
+    """A write that was begun and is not published: a temporary file, or an open upload."""
+
+    uri: str
+    mtime_ns: int
+    upload_id: str | None = None

@@ -1,0 +1,71 @@
+"""Taking URIs apart and putting them together.
+
+Everything after ``scheme://`` is literal. Nothing here decodes escapes, or looks for a query or a
+fragment.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+
+from tensorquay.errors import InvalidArgumentError, InvalidTypeError
+
+UriLike = str | os.PathLike[str]
+
+SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+._-]*")
+_PREFIX = re.compile(rf"({SCHEME.pattern})://")
+_COLLAPSED = re.compile(r"([A-Za-z][A-Za-z0-9]+):/[^/]")
+_STAGING = re.compile(r"\.(.*)\.tq-[0-9a-f]{16}\.tmp", re.DOTALL)
+
+
+def as_uri(uri: UriLike | bytes) -> str:
+    """The text of whatever a user passed as a location."""
+    try:
+        text = os.fsdecode(uri)
+    except TypeError:
+        raise InvalidTypeError(f"a URI must be a str or a path, not {type(uri).__name__}") from None
+    if not text or "\0" in text:
+        raise InvalidArgumentError(f"{text!r} is not a URI or a path")
+    if isinstance(uri, os.PathLike) and (match := _COLLAPSED.match(text)):
+        raise InvalidArgumentError(
+            f"{text} looks like a {match[1]}:// URI that pathlib has collapsed; pass it as a str"
+        )
+    return text
+
+
+def split(uri: str) -> tuple[str, str]:
+    """The scheme, in lower case, and the rest. A bare path has the scheme ""."""
+    match = _PREFIX.match(uri)
+    return (match[1].lower(), uri[match.end() :]) if match else ("", uri)
+
+
+def join(directory: str, name: str) -> str:
+    """The URI of `name`, a relative path, inside `directory`."""
+    return directory + name if not directory or directory.endswith("/") else f"{directory}/{name}"
+
+
+def basename(uri: str) -> str:
+    """The last component, not counting trailing slashes. It is "" at the root."""
+    return split(uri)[1].rstrip("/").rpartition("/")[2]
+
+
+def parent(uri: str) -> str:
+    """The directory that holds `uri`. The root, and ".", are their own parents."""
+    rest = split(uri)[1]
+    prefix = uri[: len(uri) - len(rest)]
+    above = rest.rstrip("/").rpartition("/")[0].rstrip("/")
+    if not above and rest.startswith("/"):
+        above = "/"
+    return prefix + above or "."
+
+
+def staging_name(name: str) -> str:
+    """A fresh, recognisable name for a file that is to be renamed to `name` when complete."""
+    # 48 characters of 4 bytes still fit the usual limit of 255 bytes.
+    return f".{name[:48]}.tq-{os.urandom(8).hex()}.tmp"
+
+
+def is_staging_name(name: str) -> bool:
+    """Whether `name` came from `staging_name`."""
+    return _STAGING.fullmatch(name) is not None

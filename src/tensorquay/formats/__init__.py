@@ -1,0 +1,1 @@
+"""Stored formats. Each describes its tensors; one planner reads them all."""

@@ -1,0 +1,91 @@
+"""What every format is given to write: tensors that yield their data a block at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorquay import errors
+from tensorquay.formats.dtypes import Array, DType, Shape, bytes_of
+from tensorquay.progress import Advance, no_progress
+
+_BLOCK_SIZE = 4 << 20  # the most that one step of making an array contiguous copies
+
+
+class OutgoingTensor(NamedTuple):
+    """A tensor to be written. Its shape and dtype are known before any of its data."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+    data: Array | Callable[[], Iterable[Array]]
+    """An array of any layout, or a function that yields consecutive blocks of it in C order.
+
+    A writer takes one tensor at a time, in an order of its own, and calls the function a second
+    time where the backend needs two passes.
+    """
+    framework: str = "numpy"
+    reuses_blocks: bool = False
+    """A block is overwritten once the next is asked for, so it must be copied rather than lent."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def buffers(self) -> Iterator[memoryview]:
+        """The tensor's bytes, C-ordered and little-endian; views of the data where possible."""
+        remaining = self.nbytes
+        for block in self.data() if callable(self.data) else (self.data,):
+            if block.dtype != self.dtype and block.dtype.newbyteorder() != self.dtype:
+                raise errors.InternalError(
+                    f"tensor {self.name!r} is {self.dtype}, but a block of it is {block.dtype}"
+                )
+            remaining -= block.nbytes
+            yield from _contiguous(block, self.dtype)
+        if remaining:
+            raise errors.InternalError(
+                f"tensor {self.name!r} has {self.nbytes} bytes, "
+                f"but {self.nbytes - remaining} were produced"
+            )
+
+
+def _contiguous(array: Array, dtype: DType) -> Iterator[memoryview]:
+    if array.flags.c_contiguous and array.dtype == dtype:
+        yield bytes_of(array)
+    elif array.nbytes <= _BLOCK_SIZE:
+        yield bytes_of(np.array(array, dtype, order="C"))
+    elif len(array) == 1:
+        yield from _contiguous(array[0], dtype)
+    else:
+        rows = max(_BLOCK_SIZE * len(array) // array.nbytes, 1)
+        for start in range(0, len(array), rows):
+            yield from _contiguous(array[start : start + rows], dtype)
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Everything that goes into one checkpoint."""
+
+    tensors: Sequence[OutgoingTensor]
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    structure: Any = None
+    """A `structure.Structure`, or None for a flat dict of the tensors."""
+    ties: Mapping[str, str] = field(default_factory=dict)
+    """For each name that is the same tensor as an earlier one, that earlier name.
+
+    Every tied name is in `tensors` too. A format that can record a tie may store it once.
+    """
+
+
+@dataclass(frozen=True, kw_only=True)
+class SaveOptions:
+    """How a checkpoint is written."""
+
+    overwrite: bool = True
+    durable: bool = True
+    max_shard_size: int | None = None
+    advance: Advance = no_progress

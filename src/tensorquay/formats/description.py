@@ -1,0 +1,127 @@
+"""What every format is reduced to for reading: tensors, as byte ranges of open files.
+
+The records are named tuples because a checkpoint may have a hundred thousand of each.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from tensorquay import errors
+from tensorquay.checksums import Crc
+from tensorquay.filesystems import Capabilities, RandomAccessFile
+from tensorquay.formats.dtypes import Array, DType, Shape
+from tensorquay.text import listing
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """An open file that holds tensor data."""
+
+    file: RandomAccessFile
+    capabilities: Capabilities
+    sequential: bool = False
+    """Cheap only when read forwards by one thread, as a compressed stream is."""
+
+
+class Extent(NamedTuple):
+    """A run of a file, and the checksums that cover it."""
+
+    source: Source
+    offset: int
+    length: int
+    crc: Crc | None = None
+    chunk_size: int = 0
+    """Bytes to a checksum. A format with one checksum for the whole extent gives `length`."""
+    checksums: Sequence[int] = ()
+
+
+class Piece(NamedTuple):
+    """A box of a tensor, and how its elements lie in an extent. Pieces may share an extent."""
+
+    extent: Extent
+    shape: Shape
+    start: Shape | None = None
+    """Where the box begins in the tensor. None is the origin."""
+    skip: int = 0
+    """Bytes from the start of the extent to the first element."""
+    strides: Shape | None = None
+    """In bytes, and not negative. None is C order."""
+    dtype: DType | None = None
+    """The stored dtype, if its byte order is not the tensor's."""
+    decode: Callable[[Array], Array] | None = None
+    """For elements with no fixed place, such as strings: the box, from the extent's bytes."""
+
+
+class StoredTensor(NamedTuple):
+    """A tensor whose pieces cover it exactly. Its format has checked that they lie in the file."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+    pieces: tuple[Piece, ...]
+    framework: str = "numpy"
+    """The kind of array that it was saved from."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def checksummed(self) -> bool:
+        return all(piece.extent.crc for piece in self.pieces)
+
+
+class Catalog:
+    """An open checkpoint: its tensors by stored name, and the state that they belong to."""
+
+    def __init__(
+        self,
+        uri: str,
+        format: str,
+        tensors: Mapping[str, StoredTensor],
+        sources: Iterable[Source],
+        *,
+        metadata: Mapping[str, str] | None = None,
+        structure: Any = None,
+        ties: Mapping[str, str] | None = None,
+    ) -> None:
+        self.uri = uri
+        self.format = format
+        self.metadata = dict(metadata or {})
+        self.structure = structure
+        """A `structure.Structure`, or None for a flat dict of the tensors."""
+        self.ties = dict(ties or {})
+        """For each name that was the same tensor as an earlier one, that earlier name."""
+        self._tensors = tensors
+        self._sources = list(sources)
+
+    @property
+    def names(self) -> Collection[str]:
+        """The stored names, in order."""
+        return self._tensors.keys()
+
+    def select(self, names: Collection[str]) -> list[StoredTensor]:
+        """The tensors with these names. A sharded checkpoint opens the shards that hold them."""
+        self._require(names)
+        return [self._tensors[name] for name in names]
+
+    def close(self) -> None:
+        for source in self._sources:
+            source.file.close()
+
+    def _require(self, names: Collection[str]) -> None:
+        known = self.names
+        if missing := [name for name in names if name not in known]:
+            raise errors.MissingTensorError(
+                f"{self.uri} has no tensor named {listing(missing)}; it has {listing(known, 5)}"
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

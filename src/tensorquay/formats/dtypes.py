@@ -1,0 +1,43 @@
+"""Element types. A tensor's dtype is always a NumPy dtype, with ml_dtypes for the narrow floats."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+Array = np.ndarray[Any, np.dtype[Any]]
+DType = np.dtype[Any]
+Shape = tuple[int, ...]
+
+MAX_RANK = 32  # the limit of NumPy 1.x
+
+UINT8 = np.dtype(np.uint8)
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+def is_floating(dtype: DType) -> bool:
+    """Whether `dtype` is a real floating type. NumPy does not count bfloat16 or float8 as one."""
+    return dtype.name.startswith(("float", "bfloat"))
+
+
+def native(dtype: DType) -> DType:
+    """`dtype` in this machine's byte order."""
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def bytes_of(array: Array) -> memoryview:
+    """A C-contiguous array's memory as flat bytes. `memoryview` alone refuses bfloat16."""
+    if array.dtype.kind in "fiub" and array.size and array.dtype.isbuiltin == 1:
+        return array.data.cast("B")
+    return array.reshape(-1).view(UINT8).data
+
+
+def c_strides(shape: Shape, itemsize: int) -> Shape:
+    """The byte strides of a C-ordered array."""
+    strides = []
+    for length in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= length
+    return tuple(reversed(strides))

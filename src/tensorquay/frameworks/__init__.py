@@ -1,0 +1,1 @@
+"""NumPy, torch and JAX arrays behind one interface."""

@@ -1,0 +1,144 @@
+"""Process-wide counters, gauges and histograms.
+
+    reader = tq.metrics.Reader()
+    tq.load("s3://bucket/model.safetensors")
+    reader.read("s3.requests", operation="GetObject")
+
+A metric is declared once, with its label names, by the module that feeds it.
+"""
+
+from __future__ import annotations
+
+import bisect
+import os
+import threading
+from collections.abc import Mapping, Sequence
+
+from tensorquay.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError
+
+__all__ = ["Counter", "Gauge", "Histogram", "Reader", "describe"]
+
+_Cells = dict[tuple[str, ...], float]
+
+_metrics: dict[str, _Metric] = {}
+_lock = threading.RLock()  # re-entrant, because a finalizer may count while a count is under way
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+class _Metric:
+    def __init__(self, name: str, description: str, labels: Sequence[str] = ()) -> None:
+        self.name = name
+        self.description = description
+        self.labels = tuple(labels)
+        self._cells: _Cells = {}
+        if _metrics.setdefault(name, self) is not self:
+            raise AlreadyExistsError(f"a metric named {name!r} is already declared")
+
+    def _key(self, labels: Mapping[str, str]) -> tuple[str, ...]:
+        if labels.keys() != set(self.labels):
+            raise InvalidArgumentError(
+                f"metric {self.name!r} takes the labels {list(self.labels)}, not {list(labels)}"
+            )
+        return tuple(labels[label] for label in self.labels)
+
+    def _add(self, key: tuple[str, ...], amount: float) -> None:
+        with _lock:
+            self._cells[key] = self._cells.get(key, 0) + amount
+
+
+class Counter(_Metric):
+    """A total that only grows."""
+
+    def add(self, amount: float = 1, /, **labels: str) -> None:
+        if amount < 0:
+            raise InvalidArgumentError(f"counter {self.name!r} cannot go down, by {amount}")
+        self._add(self._key(labels) if labels or self.labels else (), amount)
+
+
+class Gauge(_Metric):
+    """A level that goes up and down."""
+
+    def set(self, value: float, /, **labels: str) -> None:
+        key = self._key(labels)
+        with _lock:
+            self._cells[key] = value
+
+
+class Histogram(_Metric):
+    """Observations, counted in buckets. A bucket holds values up to and including its bound."""
+
+    def __init__(
+        self, name: str, description: str, bounds: Sequence[float], labels: Sequence[str] = ()
+    ) -> None:
+        super().__init__(name, description, labels)
+        self.bounds = (*sorted(bounds), float("inf"))
+
+    def observe(self, value: float, /, **labels: str) -> None:
+        bound = self.bounds[bisect.bisect_left(self.bounds, value)]
+        self._add((*self._key(labels), repr(bound)), 1)
+
+
+class Reader:
+    """Reports how much each metric has grown since the reader was made."""
+
+    def __init__(self) -> None:
+        with _lock:
+            self._start = {name: dict(metric._cells) for name, metric in list(_metrics.items())}
+
+    def read(self, name: str, /, **labels: str) -> float:
+        """A counter's growth, a histogram's new observations, or a gauge's present level.
+
+        Labels that are left out are summed over.
+        """
+        return sum(self._growth(_find(name), labels).values())
+
+    def buckets(self, name: str, /, **labels: str) -> dict[float, int]:
+        """A histogram's new observations, by upper bound."""
+        metric = _find(name)
+        if not isinstance(metric, Histogram):
+            raise InvalidArgumentError(f"metric {name!r} is not a histogram")
+        counts = dict.fromkeys(metric.bounds, 0)
+        for key, count in self._growth(metric, labels).items():
+            counts[float(key[-1])] += int(count)
+        return counts
+
+    def _growth(self, metric: _Metric, labels: Mapping[str, str]) -> _Cells:
+        if unknown := labels.keys() - set(metric.labels):
+            raise InvalidArgumentError(f"metric {metric.name!r} has no label {min(unknown)!r}")
+        start = {} if isinstance(metric, Gauge) else self._start.get(metric.name, {})
+        with _lock:
+            cells = dict(metric._cells)
+        return {
+            key: value - start.get(key, 0)
+            for key, value in cells.items()
+            if all(key[metric.labels.index(label)] == labels[label] for label in labels)
+        }
+
+
+def describe() -> dict[str, str]:
+    """The name and description of every metric declared so far."""
+    return {name: metric.description for name, metric in sorted(_metrics.items())}
+
+
+def _find(name: str) -> _Metric:
+    if name not in _metrics:
+        raise NotFoundError(f"no metric is named {name!r}; there are: {', '.join(describe())}")
+    return _metrics[name]
+
+
+# Declared here because the layers that feed them load lazily, and a reader may ask first.
+TENSOR_READS = Counter("tensors.reads", "Storage reads issued for tensor data")
+TENSOR_BYTES = Counter("tensors.bytes", "Tensor data moved", ["direction"])
+S3_REQUESTS = Counter("s3.requests", "S3 requests sent, retries included", ["operation"])
+S3_RETRIES = Counter("s3.retries", "S3 requests that were repeated", ["operation"])
+S3_BYTES = Counter("s3.bytes", "Object data moved to or from S3", ["direction"])
+CACHE_HITS = Counter("cache.hits", "Blocks served from the block cache")
+CACHE_MISSES = Counter("cache.misses", "Blocks that the block cache had to fetch")

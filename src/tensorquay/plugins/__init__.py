@@ -1,0 +1,1 @@
+"""Plugin tables, their validation, and the registry that maps schemes to filesystems."""

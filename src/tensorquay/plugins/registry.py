@@ -1,0 +1,150 @@
+"""Which filesystem serves which scheme. Built-in backends come in by the same door as others."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tensorquay import errors
+from tensorquay.filesystems import FileSystem, FileSystemWrapper, uris
+from tensorquay.filesystems.contract import OPERATIONS
+from tensorquay.plugins import discovery, tables
+
+Factory = Callable[[], FileSystem]
+
+FILESYSTEM_TABLE = tables.TableSpec("filesystem", OPERATIONS, frozenset({"open_read", "stat"}))
+
+
+@dataclass
+class _Registration:
+    factory: Factory
+    origin: str
+    filesystem: FileSystem | None = None
+
+
+_registrations: dict[str, _Registration] = {}
+_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+def register_filesystem(
+    scheme: str, filesystem_or_factory: FileSystem | Factory, *, replace: bool = False
+) -> None:
+    """Serves ``scheme://`` with a filesystem, or with what a factory returns on first use."""
+    register(scheme, filesystem_or_factory, "registered in code", replace=replace)
+
+
+def register(
+    scheme: str, plugin: FileSystem | Factory, origin: str, *, replace: bool = False
+) -> None:
+    """`register_filesystem`, with the `origin` that ``tensorquay plugins`` shows."""
+    if not isinstance(scheme, str) or not uris.SCHEME.fullmatch(scheme):
+        raise errors.InvalidArgumentError(
+            f"{scheme!r} is not a scheme: use a letter, then letters, digits or '+-._', and no '://'"
+        )
+    scheme = scheme.lower()
+    if isinstance(plugin, FileSystem):
+        filesystem = _admit(scheme, plugin)
+        registration = _Registration(lambda: filesystem, origin, filesystem)
+    elif callable(plugin):
+        registration = _Registration(plugin, origin)
+    else:
+        raise errors.InvalidTypeError(
+            f"cannot register {scheme}://: {plugin!r} is neither a FileSystem nor a factory of one"
+        )
+    with _lock:
+        if scheme in _registrations and not replace:
+            raise errors.AlreadyExistsError(
+                f"cannot register {scheme}://: it is taken ({_registrations[scheme].origin}); "
+                "pass replace=True to take it over"
+            )
+        _registrations[scheme] = registration
+
+
+def unregister(scheme: str) -> None:
+    """Forgets a scheme. One that is built in starts afresh, and an installed one is found again."""
+    with _lock:
+        _registrations.pop(scheme.lower(), None)
+        if factory := discovery.BUILT_IN.get(scheme.lower()):
+            register(scheme, factory, "built in")
+
+
+def registered() -> dict[str, str]:
+    """The origin of each scheme that is registered now."""
+    with _lock:
+        return {scheme: entry.origin for scheme, entry in sorted(_registrations.items())}
+
+
+def get_filesystem(uri: uris.UriLike) -> FileSystem:
+    """The filesystem that serves `uri`. Its methods take full URIs."""
+    uri = uris.as_uri(uri)
+    scheme = uris.split(uri)[0] or "file"
+    entry = _registrations.get(scheme)
+    if entry and entry.filesystem:
+        return entry.filesystem
+    with _lock:
+        if scheme not in _registrations:
+            found = discovery.find(scheme)
+            if found is None:
+                raise errors.UnimplementedError(
+                    f"cannot open {uri}: no filesystem serves {scheme}://; "
+                    f"there are {', '.join(registered())}"
+                )
+            register(scheme, *found)
+        entry = _registrations[scheme]
+        if entry.filesystem is None:
+            entry.filesystem = _admit(scheme, _build(scheme, entry))
+        return entry.filesystem
+
+
+def _build(scheme: str, entry: _Registration) -> FileSystem:
+    try:
+        filesystem = entry.factory()
+    except errors.Error:
+        raise
+    except Exception as cause:
+        raise errors.FailedPreconditionError(
+            f"cannot start the filesystem for {scheme}:// ({entry.origin}): {cause!r}"
+        ) from cause
+    if not isinstance(filesystem, FileSystem):
+        raise errors.FailedPreconditionError(
+            f"cannot start the filesystem for {scheme}:// ({entry.origin}): "
+            f"its factory returned {type(filesystem).__name__}, not a FileSystem"
+        )
+    return filesystem
+
+
+def _admit(scheme: str, filesystem: FileSystem) -> FileSystem:
+    table = tables.python_table(FILESYSTEM_TABLE, filesystem, FileSystem)
+    tables.validate(FILESYSTEM_TABLE, table, f"{type(filesystem).__name__} for {scheme}://")
+    known = table.size // tables.SLOT_SIZE
+    return filesystem if known >= len(OPERATIONS) else _OlderFileSystem(filesystem, known)
+
+
+class _OlderFileSystem(FileSystemWrapper):
+    """A plugin with a short table: the host's defaults serve the operations past its end."""
+
+    def __init__(self, inner: FileSystem, known: int) -> None:
+        super().__init__(inner)
+        self._known = frozenset(OPERATIONS[:known])
+
+    def _forward(self, operation: str, *args: Any, **kwargs: Any) -> Any:
+        default = getattr(FileSystem, operation)
+        if operation in self._known and getattr(type(self.inner), operation) is not default:
+            return super()._forward(operation, *args, **kwargs)
+        return default(self, *args, **kwargs)
+
+
+for _scheme, _factory in discovery.BUILT_IN.items():
+    register(_scheme, _factory, "built in")

@@ -1,0 +1,1 @@
+"""For testing plugins, and programs that use tensorquay."""

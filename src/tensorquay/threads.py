@@ -1,0 +1,72 @@
+"""Running independent jobs side by side.
+
+Threads last for one call. With no shared pool there is nothing to repair after a fork, and a job
+may start jobs of its own without deadlock.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+def cpu_count() -> int:
+    """The cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def parallel_map(
+    job: Callable[[_Item], _Result], items: Sequence[_Item], workers: int
+) -> list[_Result]:
+    """`job` of each item, in order, on up to `workers` threads, the caller's among them.
+
+    The first failure, Ctrl-C included, stops new jobs from starting and is raised once the running
+    ones have ended, so no job touches the caller's buffers after this returns.
+    """
+    if workers <= 1 or len(items) <= 1:
+        return [job(item) for item in items]
+    waiting = deque(enumerate(items))
+    results: dict[int, _Result] = {}
+    failures: list[BaseException] = []
+
+    def work() -> None:
+        try:
+            while not failures:
+                try:
+                    index, item = waiting.popleft()
+                except IndexError:
+                    return
+                results[index] = job(item)
+        except BaseException as failure:
+            failures.append(failure)
+
+    threads: list[threading.Thread] = []
+    try:
+        while len(threads) < workers - 1 and waiting:
+            thread = threading.Thread(target=work, name="tensorquay", daemon=True)
+            try:
+                thread.start()
+            except RuntimeError:  # at a thread limit or at exit: carry on with fewer
+                break
+            threads.append(thread)
+        work()
+        for thread in threads:
+            thread.join()
+    except BaseException as interruption:
+        failures.append(interruption)
+        for thread in threads:
+            thread.join()
+    if failures:
+        try:
+            raise next((f for f in failures if not isinstance(f, Exception)), failures[0])
+        finally:
+            failures.clear()  # their tracebacks refer to this list, and hold the jobs' buffers
+    return [results[index] for index in range(len(items))]

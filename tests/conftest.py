@@ -1,0 +1,69 @@
+"""Fixtures for every test. Those that need MinIO are in real/conftest.py."""
+
+import uuid
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import tensorquay as tq
+from harness.environment import isolate
+from tensorquay.cli.application import run
+from tensorquay.plugins import registry
+
+isolate()
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def mem_root():
+    """An empty directory in memory."""
+    uri = f"mem://{uuid.uuid4().hex}"
+    tq.get_filesystem(uri).create_dir(uri)
+    yield uri
+    if tq.get_filesystem(uri).exists(uri):
+        tq.get_filesystem(uri).delete_tree(uri)
+
+
+@pytest.fixture(params=["file", "mem", "s3"])
+def root(request, tmp_path):
+    """The URI of an empty directory on each built-in backend in turn."""
+    if request.param == "file":
+        return f"file://{tmp_path}"
+    return request.getfixturevalue({"mem": "mem_root", "s3": "mocked_s3"}[request.param])
+
+
+@pytest.fixture
+def mount():
+    """``mount(filesystem)`` serves it under a fresh scheme for one test; returns "scheme://"."""
+    schemes = []
+
+    def mount(filesystem):
+        schemes.append(f"t{uuid.uuid4().hex[:8]}")
+        tq.register_filesystem(schemes[-1], filesystem)
+        return f"{schemes[-1]}://"
+
+    yield mount
+    for scheme in schemes:
+        registry.unregister(scheme)
+
+
+@pytest.fixture
+def cli(capfd):
+    """``cli("ls", uri)`` runs the command in this process; the result has status, out and err."""
+
+    def cli(*arguments):
+        capfd.readouterr()
+        status = run([str(argument) for argument in arguments])
+        out, err = capfd.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return cli
