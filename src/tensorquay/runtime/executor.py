@@ -1,0 +1,218 @@
+"""Running jobs in order, at once or in the background, and stopping at the first failure."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, Self, TypeVar, cast
+
+from tensorquay import errors
+
+_Result = TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
+
+_LINGER = 0.05  # seconds: spans the gaps in a stream of jobs, and barely delays an exit
+
+
+class Future(Generic[_Result]):
+    """The outcome of a job. That of a discarded job is the failure that discarded it."""
+
+    def __init__(self) -> None:
+        self._done = threading.Event()
+        self._value: _Result | None = None
+        self._error: BaseException | None = None
+
+    def done(self) -> bool:
+        return self._done.is_set()
+
+    def result(self, timeout: float | None = None) -> _Result:
+        """Waits for the job, and returns what it returned or raises what it raised."""
+        if not self._done.wait(timeout):
+            raise errors.DeadlineExceededError(f"the job did not finish within {timeout} s")
+        if self._error is not None:
+            _unseen.pop(id(self._error), None)
+            raise self._error
+        return cast(_Result, self._value)
+
+    def _finish(self, value: _Result | None = None, error: BaseException | None = None) -> None:
+        self._value, self._error = value, error
+        self._done.set()
+
+
+class Executor:
+    """Runs jobs one at a time, in the order of submission. Any thread may call it.
+
+    An asynchronous executor runs them on a thread of its own, which the interpreter waits for at
+    exit. When a job fails, those behind it are discarded, and `submit` and `wait` raise that
+    failure until `clear_error`. A failure that reached nobody is raised by `close`, or reported at
+    exit. A synchronous executor raises to the submitter instead, and so keeps no failure.
+
+    With `max_pending`, `submit` blocks while that many jobs are queued or running. A forked child
+    starts with an empty queue.
+    """
+
+    def __init__(self, asynchronous: bool = True, *, max_pending: int | None = None) -> None:
+        if max_pending is not None and max_pending < 1:
+            raise errors.InvalidArgumentError(f"max_pending must be at least 1, not {max_pending}")
+        self.asynchronous = asynchronous
+        self.closed = False
+        self._max_pending = max_pending
+        self._reset()
+        _executors.add(self)
+
+    def _reset(self) -> None:
+        self._changed = threading.Condition()
+        self._jobs: deque[tuple[Callable[[], Any], Future[Any]]] = deque()  # the first is running
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+
+    @property
+    def pending(self) -> int:
+        """How many jobs are queued or running."""
+        return len(self._jobs)
+
+    def submit(
+        self,
+        job: Callable[_Arguments, _Result],
+        /,
+        *args: _Arguments.args,
+        **kwargs: _Arguments.kwargs,
+    ) -> Future[_Result]:
+        """Runs ``job(*args, **kwargs)`` after everything submitted before it."""
+        future: Future[_Result] = Future()
+        if not self.asynchronous:
+            self._admit()
+            future._finish(job(*args, **kwargs))
+            return future
+        with self._changed:
+            if (limit := self._max_pending) and threading.current_thread() is not self._thread:
+                self._changed.wait_for(lambda: len(self._jobs) < limit)
+            self._admit()
+            self._jobs.append((functools.partial(job, *args, **kwargs), future))
+            self._changed.notify_all()
+            if self._thread is not None:
+                return future
+            self._thread = threading.Thread(
+                target=self._work, name="tensorquay-executor", daemon=False
+            )
+            try:
+                self._thread.start()
+                return future
+            except RuntimeError:  # at a thread limit or at exit: the caller does the work
+                self._thread = threading.current_thread()
+        self._work()
+        return future
+
+    def check(self) -> None:
+        """Raises the failure, if there has been one. It does not wait."""
+        if (error := self._error) is not None:
+            _unseen.pop(id(error), None)
+            raise error
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Blocks until the jobs submitted so far have run; then as `check`."""
+        self._drain(timeout)
+        self.check()
+
+    def clear_error(self) -> None:
+        """Forgets the failure, so that jobs are taken again. Discarded jobs stay discarded."""
+        with self._changed:
+            _unseen.pop(id(self._error), None)
+            self._error = None
+
+    def cancel(self) -> None:
+        """Discards the jobs that have not started. Their futures raise `CancelledError`."""
+        with self._changed:
+            self._discard(errors.CancelledError("the job was cancelled before it ran"), keep=1)
+
+    def close(self) -> None:
+        """Waits for the jobs, refuses new ones, and raises a failure that nobody has seen."""
+        self._drain(None)
+        with self._changed:
+            self.closed = True
+            thread = self._thread
+            self._changed.notify_all()
+        if thread is not None:
+            thread.join()
+        if id(self._error) in _unseen:
+            self.check()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _admit(self) -> None:
+        if self.closed:
+            raise errors.ClosedError("cannot submit a job: the executor is closed")
+        self.check()
+
+    def _drain(self, timeout: float | None) -> None:
+        with self._changed:
+            if threading.current_thread() is self._thread:
+                raise errors.FailedPreconditionError("a job cannot wait for its own executor")
+            if self._jobs and not self._changed.wait_for(self._jobs[-1][1].done, timeout):
+                raise errors.DeadlineExceededError(
+                    f"{len(self._jobs)} jobs had not finished after {timeout} s"
+                )
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._jobs or self.closed, _LINGER)
+                if not self._jobs:
+                    self._thread = None
+                    return
+            self._run_first()
+
+    def _run_first(self) -> None:
+        job, future = self._jobs[0]
+        try:
+            value = job()
+        except BaseException as error:
+            with self._changed:
+                self._error = _unseen[id(error)] = error
+                self._discard(error, keep=0)
+        else:
+            with self._changed:
+                self._jobs.popleft()
+                future._finish(value)
+                self._changed.notify_all()
+
+    def _discard(self, cause: BaseException, keep: int) -> None:
+        while len(self._jobs) > keep:
+            self._jobs.pop()[1]._finish(error=cause)
+        self._changed.notify_all()
+
+
+_executors: weakref.WeakSet[Executor] = weakref.WeakSet()
+_unseen: dict[int, BaseException] = {}  # kept here, so that dropping an executor hides nothing
+
+
+@atexit.register
+def _report_unseen() -> None:
+    import traceback
+
+    while _unseen:
+        error = _unseen.popitem()[1]
+        error.add_note("This failed in the background, and nothing waited for it.")
+        traceback.print_exception(error)
+
+
+def _forget_parents_jobs() -> None:
+    _unseen.clear()
+    for executor in _executors:
+        for _, future in executor._jobs:
+            future._done = threading.Event()  # its lock may have been held at the fork
+            future._finish(error=errors.CancelledError("the job belongs to the parent process"))
+        executor._reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parents_jobs)

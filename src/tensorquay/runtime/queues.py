@@ -1,0 +1,104 @@
+"""A first-in, first-out queue between threads, bounded in items and in bytes."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Generic, TypeVar
+
+from tensorquay import errors
+
+_Item = TypeVar("_Item")
+
+
+class FIFOQueue(Generic[_Item]):
+    """Holds up to `capacity` items and `max_bytes` bytes. Any thread may call it.
+
+    An item larger than `max_bytes` is let into an empty queue, since it could never fit otherwise.
+    Iterating dequeues until the queue is closed and empty.
+    """
+
+    def __init__(self, capacity: int | None = None, *, max_bytes: int | None = None) -> None:
+        for name, limit in (("capacity", capacity), ("max_bytes", max_bytes)):
+            if limit is not None and limit < 1:
+                raise errors.InvalidArgumentError(f"{name} must be at least 1, not {limit}")
+        self.capacity = capacity
+        self.max_bytes = max_bytes
+        self.nbytes = 0
+        """The size of what is queued now."""
+        self.closed = False
+        self._error: BaseException | None = None
+        self._items: deque[tuple[_Item, int]] = deque()
+        self._changed = threading.Condition()
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def has_room(self, size: int = 0) -> bool:
+        """Whether an item of `size` bytes would go in without waiting."""
+        return not self._items or (
+            (self.capacity is None or len(self._items) < self.capacity)
+            and (self.max_bytes is None or self.nbytes + size <= self.max_bytes)
+        )
+
+    def enqueue(
+        self, item: _Item, *, size: int | None = None, timeout: float | None = None
+    ) -> None:
+        """Adds `item`, blocking while the queue is full. A closed queue raises `CancelledError`.
+
+        `size` defaults to the bytes of the tensors and buffers in the item.
+        """
+        charge = _size_of(item) if size is None else size
+        with self._changed:
+            if not self._changed.wait_for(lambda: self.closed or self.has_room(charge), timeout):
+                raise errors.DeadlineExceededError(f"the queue was still full after {timeout} s")
+            if self.closed:
+                raise self._error or errors.CancelledError("cannot enqueue: the queue is closed")
+            self._items.append((item, charge))
+            self.nbytes += charge
+            self._changed.notify_all()
+
+    def dequeue(self, *, timeout: float | None = None) -> _Item:
+        """The oldest item, blocking while there is none.
+
+        A closed queue gives what it still holds, and then raises `OutOfRangeError`.
+        """
+        with self._changed:
+            if not self._changed.wait_for(lambda: self.closed or self._items, timeout):
+                raise errors.DeadlineExceededError(f"the queue was still empty after {timeout} s")
+            if not self._items:
+                raise self._error or errors.OutOfRangeError("the queue is closed and empty")
+            item, charge = self._items.popleft()
+            self.nbytes -= charge
+            self._changed.notify_all()
+            return item
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Ends the queue and wakes all who wait. Only the first call counts.
+
+        With `error`, both ends get that in place of their usual error.
+        """
+        with self._changed:
+            if not self.closed:
+                self.closed, self._error = True, error
+                self._changed.notify_all()
+
+    def __iter__(self) -> Iterator[_Item]:
+        while True:
+            try:
+                yield self.dequeue()
+            except errors.OutOfRangeError as end:
+                if end is self._error:
+                    raise
+                return
+
+
+def _size_of(item: object) -> int:
+    if isinstance(item, bytes | bytearray):
+        return len(item)
+    if isinstance(item, Mapping):
+        item = list(item.values())
+    if isinstance(item, list | tuple):
+        return sum(map(_size_of, item))
+    return int(getattr(item, "nbytes", 0))
