@@ -49,6 +49,8 @@ OPERATIONS = (
 )
 """The table of a Python filesystem, in slot order. It only ever grows at the end."""
 
+BASIC_OPERATIONS = OPERATIONS[:7]
+
 
 class FileSystem:
     """A storage backend. Every method takes full URIs and may be called from any thread.

@@ -102,7 +102,7 @@ class MemoryFileSystem(FileSystem):
             self._remove(uri)
 
     def canonical(self, uri: str) -> str:
-        return "".join(f"/{name}" for name in _components(uri))
+        return "".join(f"/{name}" for name in uris.components(uri))
 
     def copy_file(self, source: str, target: str) -> None:
         with self._lock:
@@ -117,7 +117,7 @@ class MemoryFileSystem(FileSystem):
     def _node(self, uri: str, operation: str) -> _File | _Directory:
         node: _File | _Directory | None = self._root
         with self._lock:
-            for name in _components(uri):
+            for name in uris.components(uri):
                 node = node.children.get(name) if isinstance(node, _Directory) else None
         if node is None:
             raise errors.NotFoundError(f"cannot {operation} {uri}: no such file or directory")
@@ -159,7 +159,7 @@ class MemoryFileSystem(FileSystem):
             return len(old)
 
     def _insert(self, uri: str, node: _File | _Directory) -> None:
-        *parents, last = _components(uri)
+        *parents, last = uris.components(uri)
         directory = self._root
         for name in parents:
             child = directory.children.setdefault(name, _Directory())
@@ -170,16 +170,12 @@ class MemoryFileSystem(FileSystem):
 
     def _remove(self, uri: str) -> None:
         """Unlinks a node, and the implied directories that it alone kept in being."""
-        while _components(uri):
+        while uris.components(uri):
             name, uri = uris.basename(uri), uris.parent(uri)
             directory = self._directory(uri, "delete from")
             del directory.children[name]
             if directory.children or directory.explicit:
                 return
-
-
-def _components(uri: str) -> list[str]:
-    return [] if uri == "." else [name for name in uris.split(uri)[1].split("/") if name]
 
 
 def _describe(node: _File | _Directory) -> FileStat:

@@ -14,6 +14,8 @@ class Capabilities:
 
     real_directories: bool = False
     """Parents must exist. Otherwise they are implied by the files under them."""
+    empty_directories: bool = True
+    """`create_dir` makes a directory that exists with nothing in it. Otherwise it does nothing."""
     atomic_write: bool = True
     """A written file appears whole on close, and a failure leaves what was there."""
     atomic_create: bool = False

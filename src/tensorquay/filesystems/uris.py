@@ -45,6 +45,11 @@ def join(directory: str, name: str) -> str:
     return directory + name if not directory or directory.endswith("/") else f"{directory}/{name}"
 
 
+def components(uri: str) -> list[str]:
+    """The names on the way to `uri`, for a filesystem where repeated slashes count as one."""
+    return [] if uri == "." else [name for name in split(uri)[1].split("/") if name]
+
+
 def basename(uri: str) -> str:
     """The last component, not counting trailing slashes. It is "" at the root."""
     return split(uri)[1].rstrip("/").rpartition("/")[2]
