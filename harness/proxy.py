@@ -1,0 +1,302 @@
+"""A loopback HTTP proxy that shapes a link, counts what crosses it, and injects faults.
+
+Tests run it on threads, and give it rules (see `harness.faults`):
+
+    with proxied() as proxy:  # in front of AWS_ENDPOINT_URL, which now points at the proxy
+        proxy.inject(SLOW_DOWN, every=4)
+
+Benchmarks get MinIO behind a shaped link, with the proxy in a process of its own:
+
+    with shaped_s3() as link:
+        tq.save(f"{link.uri}/model.safetensors", state)
+"""
+
+import contextlib
+import fcntl
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from harness.faults import Answer, Request, Rule, Tamper
+from harness.minio import minio_server
+from tensorquay.testing.s3 import mocked_bucket, pointed_at
+
+LATENCY = 0.030
+RATE = 80e6
+
+_STEP = 1 << 20  # the largest pipe that Linux gives an ordinary user
+_CREDIT = 0.01  # seconds that a connection may catch up by, since sleeps overshoot
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Totals so far. Bytes are those of bodies. Subtract two to get what passed in between."""
+
+    requests: int
+    uploaded: int
+    downloaded: int
+
+    def __sub__(self, other):
+        return Traffic(*(value - getattr(other, name) for name, value in vars(self).items()))
+
+
+class Proxy:
+    """It adds `latency` seconds to a request, and holds a connection to `rate` bytes a second."""
+
+    def __init__(self, upstream, *, latency=0.0, rate=None):
+        parts = urlsplit(upstream)
+        if parts.hostname != "127.0.0.1":
+            raise ValueError(f"the proxy only forwards to loopback, not to {upstream}")
+        self.upstream = (parts.hostname, parts.port)
+        self.latency, self.rate = latency, rate
+        self.requests = []
+        self.rules = []
+        self.connections = 0
+        self.moved = {"up": 0, "down": 0}
+        self.lock = threading.Lock()
+        self._clients = set()
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=512)
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+
+    def inject(self, fault, operation=None, **choice):
+        """Adds a `Rule` and returns it; its `hits` says how often it has struck."""
+        self.rules.append(Rule(fault, operation, **choice))
+        return self.rules[-1]
+
+    def seen(self, operation):
+        return [request for request in self.requests if request.operation == operation]
+
+    def operations(self):
+        return [request.operation for request in self.requests]
+
+    def traffic(self):
+        return Traffic(len(self.requests), self.moved["up"], self.moved["down"])
+
+    def admit(self, request):
+        """Records a request, and returns what is to happen to it."""
+        with self.lock:
+            self.requests.append(request)
+            return next((rule.fault for rule in self.rules if rule.strikes(request)), Tamper())
+
+    def __enter__(self):
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *exception):
+        for endpoint in [self._listener, *self._clients]:
+            with contextlib.suppress(OSError):
+                endpoint.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                self.connections += 1
+                self._clients.add(client)
+                threading.Thread(target=self._serve, args=(client,), daemon=True).start()
+
+    def _serve(self, client):
+        with contextlib.suppress(OSError), _Connection(self, client) as connection:
+            while connection.exchange():
+                pass
+        self._clients.discard(client)
+
+
+class _Connection(contextlib.ExitStack):
+    """One client, and the connection to the server that its requests go over."""
+
+    def __init__(self, proxy, client):
+        super().__init__()
+        self.proxy = proxy
+        self.client = self._adopt(client)
+        self.server = None
+        self.free_at = 0.0
+        self.pipe = os.pipe()
+        for end in self.pipe:
+            self.callback(os.close, end)
+        with contextlib.suppress(AttributeError, OSError):
+            fcntl.fcntl(self.pipe[1], fcntl.F_SETPIPE_SZ, _STEP)
+
+    def _adopt(self, endpoint):
+        def hang_up():
+            with contextlib.suppress(OSError), endpoint:
+                endpoint.shutdown(socket.SHUT_RDWR)  # a forked child may hold it open too
+
+        self.callback(hang_up)
+        endpoint.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return endpoint
+
+    def exchange(self):
+        """Serves one request, and says whether the connection stays open."""
+        head, (method, target, *_), headers = _read_head(self.client)
+        fault = self.proxy.admit(Request(method, target, headers))
+        time.sleep(self.proxy.latency)
+        if headers.get("expect") == "100-continue":
+            self.client.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
+        length = int(headers.get("content-length", 0))
+        if isinstance(fault, Answer):
+            self._copy(self.client, None, length, "up")
+            self._answer(fault, method)
+            return True
+        self.server = self.server or self._adopt(socket.create_connection(self.proxy.upstream))
+        lines = head.splitlines(keepends=True)
+        kept = [line for line in lines if line.split(b":")[0].decode().lower() not in fault.strip]
+        self.server.sendall(b"".join(kept))
+        if fault.cut and length:
+            self._copy(self.client, self.server, length // 2, "up")
+            return False
+        if fault.corrupt and length:
+            self.server.sendall(bytes([self.client.recv(1)[0] ^ 1]))
+            headers = {"content-length": length - 1}
+        self._relay_body(self.client, self.server, headers, "up")
+        return self._relay_reply(method, fault)
+
+    def _answer(self, answer, method):
+        headers = {"Content-Length": len(answer.body), **answer.headers}
+        lines = [f"HTTP/1.1 {answer.status} Injected", *(f"{n}: {v}" for n, v in headers.items())]
+        body = b"" if method == "HEAD" else answer.body
+        self.client.sendall("\r\n".join([*lines, "", ""]).encode() + body)
+
+    def _relay_reply(self, method, fault):
+        status = "100"
+        while status == "100":
+            head, (_, status, *_), headers = _read_head(self.server)
+        if fault.meanwhile:
+            fault.meanwhile()
+        if fault.drop_reply:
+            return False
+        has_body = method != "HEAD" and status not in ("204", "304")
+        length = int(headers.get("content-length", 0)) if has_body else 0
+        if fault.cut or fault.stall:
+            self.client.sendall(head if length else head[: len(head) // 2])
+            self._copy(self.server, self.client, length // 2, "down")
+            if fault.stall:
+                self.client.recv(1)  # returns when the client gives up
+            return False
+        self.client.sendall(head)
+        if has_body:
+            self._relay_body(self.server, self.client, headers, "down")
+        return headers.get("connection", "").lower() != "close"
+
+    def _relay_body(self, source, sink, headers, direction):
+        if headers.get("transfer-encoding") != "chunked":
+            self._copy(source, sink, int(headers.get("content-length", 0)), direction)
+            return
+        size = None
+        while size != 0:
+            sink.sendall(line := _read_through(source, b"\r\n"))
+            size = int(line.split(b";")[0], 16)
+            self._copy(source, sink, size and size + 2, direction)
+        while line != b"\r\n":
+            sink.sendall(line := _read_through(source, b"\r\n"))
+
+    def _copy(self, source, sink, length, direction):
+        """Moves `length` bytes at the link's pace; with no `sink`, to nowhere."""
+        while length:
+            splice = sink is not None and hasattr(os, "splice")  # bytes stay in the kernel
+            if splice:
+                count = os.splice(source.fileno(), self.pipe[1], min(length, _STEP))
+            else:
+                count = len(data := source.recv(min(length, _STEP)))
+            if not count:
+                raise ConnectionResetError
+            length -= count
+            self._pace(count, direction)
+            try:
+                while splice and count:
+                    count -= os.splice(self.pipe[0], sink.fileno(), count)
+                if sink is not None and not splice:
+                    sink.sendall(data)
+            except OSError:
+                if direction == "down":
+                    raise
+                sink = None  # the server has refused early; its reply is still to be passed on
+                while splice and count:
+                    count -= len(os.read(self.pipe[0], count))
+
+    def _pace(self, count, direction):
+        with self.proxy.lock:
+            self.proxy.moved[direction] += count
+        if self.proxy.rate:
+            now = time.monotonic()
+            self.free_at = max(self.free_at, now - _CREDIT) + count / self.proxy.rate
+            if self.free_at > now:
+                time.sleep(self.free_at - now)
+
+
+def _read_through(endpoint, end):
+    """The bytes up to and including `end`, leaving the rest in the socket."""
+    data = b""
+    while not data.endswith(end):
+        waiting = endpoint.recv(8192, socket.MSG_PEEK)
+        if not waiting:
+            raise ConnectionResetError
+        at = (data + waiting).find(end)
+        data += endpoint.recv(len(waiting) if at < 0 else at + len(end) - len(data))
+    return data
+
+
+def _read_head(endpoint):
+    head = _read_through(endpoint, b"\r\n\r\n")
+    first, *lines = head.decode("latin-1").split("\r\n")[:-2]
+    fields = (line.partition(":") for line in lines)
+    return head, first.split(" "), {name.lower(): value.strip() for name, _, value in fields}
+
+
+@contextlib.contextmanager
+def proxied(**shape):
+    """Puts a `Proxy` between this process and the test server that AWS_ENDPOINT_URL names."""
+    with Proxy(os.environ["AWS_ENDPOINT_URL"], **shape) as proxy, pointed_at(proxy.url):
+        yield proxy
+
+
+@dataclass(frozen=True)
+class ShapedLink:
+    uri: str
+    """An empty bucket, "s3://name"."""
+    url: str
+    """The shaped endpoint, which the AWS_* variables name."""
+    direct_url: str
+    """MinIO itself, for setting things up."""
+    process: subprocess.Popen
+
+    def traffic(self):
+        print(file=self.process.stdin, flush=True)
+        return Traffic(*map(int, self.process.stdout.readline().split()))
+
+
+@contextlib.contextmanager
+def shaped_s3(latency=LATENCY, rate=RATE):
+    """MinIO behind the shaped link, with s3:// and the AWS_* variables pointed at the link."""
+    with minio_server() as direct_url, mocked_bucket(direct_url) as uri:
+        command = [sys.executable, "-m", "harness.proxy", direct_url, str(latency), str(rate or 0)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(
+            command, cwd=Path(__file__).parents[1], text=True, **pipes
+        ) as process:
+            try:
+                if not (url := process.stdout.readline().strip()):
+                    raise RuntimeError("the proxy did not start")
+                with pointed_at(url):
+                    yield ShapedLink(uri, url, direct_url, process)
+            finally:
+                process.kill()
+
+
+def _main(upstream, latency, rate):
+    """Prints its URL, then its totals for each line of input, and ends with the input."""
+    with Proxy(upstream, latency=float(latency), rate=float(rate)) as proxy:
+        print(proxy.url, flush=True)
+        for _ in sys.stdin:
+            print(*vars(proxy.traffic()).values(), flush=True)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

@@ -1,0 +1,138 @@
+"""Requests that are retried by error code, and fail as `tensorquay.errors`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import re
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tensorquay import errors, metrics
+from tensorquay.filesystems.s3 import failures, sessions
+from tensorquay.filesystems.s3.failures import Remedy
+from tensorquay.filesystems.s3.locations import Location
+from tensorquay.filesystems.s3.settings import Settings
+
+Reply = dict[str, Any]
+_Result = TypeVar("_Result")
+
+_FIRST_CONTACT_ATTEMPTS = 3  # an endpoint that has never answered is more likely wrong than busy
+_RENEWALS = 2  # a second look-up covers a credentials file that was being replaced
+
+_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+class Client:
+    """One endpoint and identity. Any thread may use it; each process has its own connections."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.environment = sessions.environment()
+        self._connected: tuple[int, Any] | None = None
+        self._has_answered = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Client, (self.settings,)
+
+    def call(
+        self,
+        operation: str,
+        action: str,
+        location: Location,
+        cancelled: threading.Event | None = None,
+        **parameters: Any,
+    ) -> Reply:
+        """The reply to `operation` on a bucket. An error says "cannot `action` URI: ..."."""
+        parameters["Bucket"] = location.bucket
+        return self.run(operation, action, location.uri, lambda send: send(**parameters), cancelled)
+
+    def run(
+        self,
+        operation: str,
+        action: str,
+        uri: str,
+        attempt: Callable[[Callable[..., Reply]], _Result],
+        cancelled: threading.Event | None = None,
+    ) -> _Result:
+        """The result of ``attempt(send)``, which is repeated while its failures may pass.
+
+        `send` makes one request. A `tensorquay.errors` error from `attempt` is final.
+        """
+        policy = self.settings.retry
+        cancelled = cancelled or threading.Event()
+        give_up_at = float("inf")
+        renewals = 0
+        for count in itertools.count(1):
+            if cancelled.is_set():
+                break
+            if count > 1:
+                metrics.S3_RETRIES.add(operation=operation)
+            library = None
+            try:
+                library = self._library()
+                result = attempt(getattr(library, _method_name(operation)))
+            except errors.Error:
+                raise
+            except Exception as cause:
+                failure = failures.diagnose(cause)
+                if failure is None:
+                    raise
+                if failure.kind is errors.UnauthenticatedError:
+                    self._forget(library)
+                renewals += failure.remedy is Remedy.RENEW
+                self._has_answered |= failure.remedy is not Remedy.RECONNECT
+                give_up_at = min(give_up_at, time.monotonic() + policy.deadline)
+                delay = policy.delay(count)
+                if (
+                    failure.remedy is Remedy.NONE
+                    or count >= policy.attempts
+                    or time.monotonic() + delay > give_up_at
+                    or renewals > _RENEWALS
+                    or (count >= _FIRST_CONTACT_ATTEMPTS and not self._has_answered)
+                ):
+                    tries = f", after {count} attempts" if count > 1 else ""
+                    raise failure.kind(f"cannot {action} {uri}: {failure.reason}{tries}") from cause
+            else:
+                self._has_answered = True
+                return result
+            cancelled.wait(delay)
+        raise errors.CancelledError(f"cannot {action} {uri}: it was called off")
+
+    def _library(self) -> Any:
+        connected = self._connected
+        if connected is None or connected[0] != os.getpid():
+            with _lock:
+                connected = self._connected
+                if connected is None or connected[0] != os.getpid():
+                    connected = self._connected = os.getpid(), self._connect()
+        return connected[1]
+
+    def _connect(self) -> Any:
+        try:
+            return sessions.connect(self.settings)
+        except ValueError as cause:
+            raise errors.InvalidArgumentError(f"cannot set up an S3 client: {cause}") from cause
+
+    def _forget(self, library: Any) -> None:
+        """Makes the next request look up credentials, unless another thread has just done so."""
+        with _lock:
+            if self._connected and self._connected[1] is library:
+                self._connected = None
+
+
+@functools.cache
+def _method_name(operation: str) -> str:
+    return re.sub(r"(?<=.)(?=[A-Z])", "_", operation).lower()

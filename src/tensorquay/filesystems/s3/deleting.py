@@ -1,0 +1,114 @@
+"""Deleting many objects, and accounting for each."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Sequence
+
+from tensorquay import errors
+from tensorquay.filesystems.contract import incomplete_delete
+from tensorquay.filesystems.s3 import failures, lookup
+from tensorquay.filesystems.s3.client import Client
+from tensorquay.filesystems.s3.locations import Location
+from tensorquay.threads import parallel_map
+
+BATCH_SIZE = 1000  # S3's limit
+
+Undeleted = dict[Location, errors.Error]
+
+
+def delete_objects(client: Client, locations: Iterable[Location]) -> Undeleted:
+    """Deletes all that it can, and returns the rest. A missing object counts as deleted."""
+    undeleted: Undeleted = {}
+    for _, group in itertools.groupby(locations, lambda location: location.bucket):
+        while batch := list(itertools.islice(group, BATCH_SIZE)):
+            alone = _delete_together(client, batch, undeleted)
+            parallel_map(
+                lambda location: _delete_alone(client, location, undeleted),
+                alone,
+                client.settings.concurrency,
+            )
+    return undeleted
+
+
+def delete_tree(client: Client, root: Location) -> None:
+    """`FileSystem.delete_tree`. Where a name is both a file and a directory, both go."""
+    undeleted: Undeleted = {}
+    is_file = False
+    found = not root.key
+    try:
+        with contextlib.suppress(errors.PermissionDeniedError):  # the listing will tell
+            is_file = lookup.head(client, root, "delete") is not None
+        if is_file:
+            undeleted |= delete_objects(client, [root])
+        for page in lookup.pages(client, root, "delete", root.prefix):
+            batch = [root.with_key(item["Key"]) for item in page.get("Contents", ())]
+            found = found or bool(batch)
+            undeleted |= delete_objects(client, batch)
+        if not (found or is_file):
+            raise lookup.missing(root, "delete")
+    except errors.Error as error:
+        if not (is_file and isinstance(error, errors.PermissionDeniedError)):
+            error.undeleted_files = tuple(at.uri for at in undeleted if not at.names_directory)
+            error.undeleted_dirs = (root.uri,)
+            raise
+    report(undeleted, root)
+
+
+def report(undeleted: Undeleted, root: Location) -> None:
+    """Raises if anything remains, naming the directories from `root` down that it keeps."""
+    if not undeleted:
+        return
+    directories = {
+        at.key[:end]
+        for at in undeleted
+        for end in range(max(len(root.prefix) - 1, 0), len(at.key))
+        if at.key[end] == "/"
+    }
+    raise incomplete_delete(
+        next(iter(undeleted.values())),
+        [at.uri for at in undeleted if not at.names_directory],
+        [root.with_key(key).uri for key in sorted(directories, reverse=True)],
+    )
+
+
+def _delete_together(
+    client: Client, batch: Sequence[Location], undeleted: Undeleted
+) -> list[Location]:
+    """Makes one request, adds its refusals to `undeleted`, and returns what needs its own."""
+    # XML cannot carry control characters, and some parsers trim spaces, which names another key.
+    plain = {at.key: at for at in batch if at.key.isprintable() and at.key == at.key.strip()}
+    if len(plain) < 2:
+        return list(batch)
+    alone = [location for location in batch if location.key not in plain]
+    request = {"Objects": [{"Key": key} for key in plain], "Quiet": True}
+    try:
+        reply = client.call("DeleteObjects", "delete from", batch[0].with_key(""), Delete=request)
+    except (errors.UnimplementedError, errors.InvalidArgumentError, errors.PermissionDeniedError):
+        return list(batch)
+    except errors.NotFoundError:
+        return []
+    except errors.Error as error:
+        undeleted.update(dict.fromkeys(batch, error))
+        return []
+    for item in reply.get("Errors", ()):
+        location = plain.get(item.get("Key"))
+        if location is None:  # the store respelled a key, so it is unclear which remain
+            return list(batch)
+        failure = failures.from_reply(item.get("Code", ""), item.get("Message", ""), 200)
+        if failure.remedy is not failures.Remedy.NONE:
+            alone.append(location)
+        elif failure.kind is not errors.NotFoundError:
+            undeleted[location] = failure.kind(f"cannot delete {location.uri}: {failure.reason}")
+    return alone
+
+
+def _delete_alone(client: Client, location: Location, undeleted: Undeleted) -> None:
+    undeleted.pop(location, None)
+    try:
+        client.call("DeleteObject", "delete", location, Key=location.key)
+    except errors.NotFoundError:
+        pass
+    except errors.Error as error:
+        undeleted[location] = error

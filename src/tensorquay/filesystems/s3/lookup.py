@@ -1,0 +1,166 @@
+"""Finding out what is there: one object, or the keys under a prefix."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+from tensorquay import errors
+from tensorquay.filesystems.records import Entry, FileStat, StagedWrite
+from tensorquay.filesystems.s3.bodies import ResponseBody
+from tensorquay.filesystems.s3.client import Client, Reply
+from tensorquay.filesystems.s3.failures import service_code
+from tensorquay.filesystems.s3.locations import MAX_KEY_BYTES, Location
+
+DIRECTORY = FileStat(is_directory=True)
+
+
+def nanoseconds(time: datetime | None) -> int:
+    """Whole seconds only: a listing may have more digits than the header that `stat` reads."""
+    return int(time.timestamp()) * 10**9 if time else 0
+
+
+def head(client: Client, location: Location, action: str) -> Reply | None:
+    """The headers of the file at `location`, or None if there is no such file."""
+    if location.names_directory:
+        return None
+    with contextlib.suppress(errors.NotFoundError):
+        try:
+            return client.call("HeadObject", action, location, Key=location.key)
+        except (errors.InvalidArgumentError, errors.PermissionDeniedError) as error:
+            if not service_code(error).isdigit():
+                raise
+        # That reply had no body to give a reason. A GET names it, and renews expired credentials.
+        with contextlib.suppress(errors.OutOfRangeError):
+            reply = client.call("GetObject", action, location, Key=location.key, Range="bytes=0-0")
+            with ResponseBody(reply["Body"]):
+                pass
+        return client.call("HeadObject", action, location, Key=location.key)
+    return None
+
+
+def pages(
+    client: Client, location: Location, action: str, prefix: str, **parameters: Any
+) -> Iterator[Reply]:
+    """The pages of a listing. Any of them may be empty."""
+    if len(prefix.encode(errors="replace")) > MAX_KEY_BYTES:
+        return
+    while True:
+        page = client.call("ListObjectsV2", action, location, Prefix=prefix, **parameters)
+        yield page
+        if not page.get("IsTruncated"):
+            return
+        token = page.get("NextContinuationToken")
+        if not token or token == parameters.get("ContinuationToken"):
+            raise _endless(action, location)
+        parameters["ContinuationToken"] = token
+
+
+def objects(client: Client, location: Location, action: str, **parameters: Any) -> Iterator[Reply]:
+    """Every object under a directory, markers included, in the order of their keys."""
+    for page in pages(client, location, action, location.prefix, **parameters):
+        yield from page.get("Contents", ())
+
+
+def is_directory(client: Client, location: Location, action: str) -> bool:
+    """Whether `location` is a bucket or has keys under it. A missing bucket raises."""
+    first = next(objects(client, location, action, MaxKeys=1), None)
+    return first is not None or not location.key
+
+
+def is_visible_directory(client: Client, location: Location, action: str) -> bool:
+    """As `is_directory`, but False for a role that may not list."""
+    try:
+        return is_directory(client, location, action)
+    except errors.PermissionDeniedError:
+        return False
+
+
+def no_file(client: Client, location: Location, action: str) -> errors.Error:
+    """The error for a file operation that found no file."""
+    if is_visible_directory(client, location, action):
+        return errors.IsDirectoryError(f"cannot {action} {location.uri}: it is a directory")
+    return missing(location, action)
+
+
+def no_directory(client: Client, location: Location, action: str) -> errors.Error:
+    """The error for a directory operation that found no keys."""
+    if head(client, location.with_key(location.key.removesuffix("/")), action):
+        return errors.NotDirectoryError(f"cannot {action} {location.uri}: it is not a directory")
+    return missing(location, action)
+
+
+def missing(location: Location, action: str) -> errors.Error:
+    return errors.NotFoundError(f"cannot {action} {location.uri}: no such file or directory")
+
+
+def children(client: Client, location: Location, start: str) -> Iterator[Entry]:
+    """`FileSystem.list_dir`."""
+    found = not location.key
+    skip = len(location.prefix)
+    for page in pages(client, location, "list", location.prefix + start, Delimiter="/"):
+        keys = {item["Prefix"]: DIRECTORY for item in page.get("CommonPrefixes", ())}
+        keys.update((item["Key"], _describe(item)) for item in page.get("Contents", ()))
+        for key, stat in keys.items():
+            found = True
+            # The directory's own marker has no name, nor has the level that "d//x" implies.
+            if (name := key[skip:].removesuffix("/")) and "/" not in name:
+                yield Entry(name, stat)
+    if not found and not (start and is_directory(client, location, "list")):
+        raise no_directory(client, location, "list")
+
+
+def descendants(client: Client, location: Location) -> Iterator[Entry]:
+    """`FileSystem.list_tree`, from one flat listing."""
+    found = not location.key
+    for item in objects(client, location, "list"):
+        found = True
+        if name := item["Key"][len(location.prefix) :].removesuffix("/"):
+            yield Entry(name, _describe(item))
+    if not found:
+        raise no_directory(client, location, "list")
+
+
+def buckets(client: Client, uri: str, start: str) -> Iterator[Entry]:
+    """The children of the bare scheme."""
+    reply = client.run("ListBuckets", "list", uri, lambda send: send())
+    names = [bucket["Name"] for bucket in reply.get("Buckets", ())]
+    return (Entry(name, DIRECTORY) for name in names if name.startswith(start))
+
+
+def open_uploads(client: Client, location: Location) -> Iterator[StagedWrite]:
+    """The multipart uploads under a directory that were neither completed nor aborted."""
+    action = "list the uploads under"
+    parameters = {"Prefix": location.prefix}
+    while True:
+        page = client.call("ListMultipartUploads", action, location, None, **parameters)
+        uploads = page.get("Uploads", ())
+        server = page["ResponseMetadata"]["HTTPHeaders"].get("server")
+        if not uploads and parameters.get("Prefix") and server != "AmazonS3":
+            # MinIO takes a prefix for a whole key, but does list a whole bucket.
+            parameters = {}
+            continue
+        for upload in uploads:
+            if upload["Key"].startswith(location.prefix):
+                uri = location.with_key(upload["Key"]).uri
+                yield StagedWrite(uri, nanoseconds(upload.get("Initiated")), upload["UploadId"])
+        if not page.get("IsTruncated"):
+            return
+        markers = {name: page.get(f"Next{name}", "") for name in ("KeyMarker", "UploadIdMarker")}
+        if not any(markers.values()) or markers.items() <= parameters.items():
+            raise _endless(action, location)
+        parameters.update(markers)
+
+
+def _describe(item: Reply) -> FileStat:
+    if item["Key"].endswith("/"):
+        return DIRECTORY
+    return FileStat(item["Size"], nanoseconds(item.get("LastModified")))
+
+
+def _endless(action: str, location: Location) -> errors.Error:
+    return errors.UnknownError(
+        f"cannot {action} {location.uri}: the store says there is more, but not where it goes on"
+    )

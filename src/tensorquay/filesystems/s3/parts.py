@@ -1,0 +1,20 @@
+"""How an object is cut into parts."""
+
+from __future__ import annotations
+
+MIN_PART_SIZE = 5 << 20
+MAX_PART_SIZE = 5 << 30
+MAX_PARTS = 10_000
+MAX_OBJECT_SIZE = MAX_PARTS * MAX_PART_SIZE
+
+# Some stores want equal parts, so a known size gets them. Half of the part numbers are kept for
+# a stream that outruns its estimate or has none: doubling takes even 5 MiB parts past 4 TiB.
+_EQUAL_PARTS = MAX_PARTS // 2
+_PARTS_PER_DOUBLING = 500
+
+
+def part_size(number: int, preferred: int, total: int | None) -> int:
+    """The size of part `number`, counted from 1, of an object expected to have `total` bytes."""
+    size = max(preferred, -(-(total or 0) // _EQUAL_PARTS))
+    doublings = max(0, -(-(number - _EQUAL_PARTS) // _PARTS_PER_DOUBLING))
+    return min(size << doublings, MAX_PART_SIZE)

@@ -1,0 +1,82 @@
+"""Setting up the AWS client library.
+
+This goes to botocore, the part of boto3 that finds credentials and makes requests. The rest of
+boto3 imports ``concurrent.futures.thread``, which fails once the interpreter has begun to exit.
+"""
+
+from __future__ import annotations
+
+import base64
+import functools
+import hashlib
+import os
+from typing import Any
+
+from tensorquay import metrics
+from tensorquay.filesystems.s3.bodies import RequestBody
+from tensorquay.filesystems.s3.settings import Settings
+
+
+def environment() -> tuple[tuple[str, str | None], ...]:
+    """The variables that a client reads when it is made."""
+    return tuple((name, os.environ.get(name)) for name in os.environ if name.startswith("AWS_"))
+
+
+def connect(settings: Settings) -> Any:
+    """A botocore client that sends each request once."""
+    import botocore.config
+    import botocore.session
+
+    session = botocore.session.Session(profile=settings.profile)
+    session.register_component("data_loader", _loader(session.get_config_variable("data_path")))
+    config = botocore.config.Config(
+        signature_version=botocore.UNSIGNED if settings.anonymous else None,
+        retries={"mode": "standard", "total_max_attempts": 1},
+        connect_timeout=settings.connect_timeout,
+        read_timeout=settings.read_timeout,
+        max_pool_connections=max(64, 4 * settings.concurrency),  # several files may be busy
+        tcp_keepalive=True,
+        # The library's own checksums travel as trailers, which some stores keep as content.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+        # SHA-256 of the payload would be the slowest step of an upload.
+        s3={"payload_signing_enabled": False},
+        user_agent_extra="tensorquay",
+    )
+    client = session.create_client(
+        "s3",
+        region_name=settings.region or os.environ.get("AWS_REGION") or None,
+        endpoint_url=settings.endpoint_url,
+        aws_access_key_id=settings.access_key_id,
+        aws_secret_access_key=settings.secret_access_key,
+        aws_session_token=settings.session_token,
+        config=config,
+    )
+    client.meta.events.register_last("before-call.s3", _prepare_body)
+    client.meta.events.register_last("before-call.s3.DeleteObjects", _add_md5)
+    client.meta.events.register("before-send.s3", _count)
+    return client
+
+
+@functools.cache
+def _loader(data_path: str | None) -> Any:
+    """Shared, since parsing the service model is most of the cost of a new client."""
+    import botocore.loaders
+
+    return botocore.loaders.create_loader(data_path)
+
+
+def _prepare_body(params: dict[str, Any], **_: object) -> None:
+    if isinstance(params["body"], RequestBody):
+        params["body"].seek(0)  # an earlier attempt may have read it
+    params["headers"].pop("Expect", None)  # 100-continue costs a round trip for each part
+
+
+def _add_md5(params: dict[str, Any], **_: object) -> None:
+    """Many compatible stores know no other checksum for a batch delete."""
+    digest = hashlib.md5(params["body"], usedforsecurity=False).digest()
+    params["headers"]["Content-MD5"] = base64.b64encode(digest).decode()
+
+
+def _count(event_name: str, **_: object) -> None:
+    metrics.S3_REQUESTS.add(operation=event_name.rpartition(".")[2])

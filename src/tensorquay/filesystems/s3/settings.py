@@ -1,0 +1,70 @@
+"""The options of one S3 filesystem, checked once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from tensorquay import errors
+from tensorquay.filesystems.s3.parts import MAX_PART_SIZE, MIN_PART_SIZE
+from tensorquay.filesystems.s3.retries import RetryPolicy
+from tensorquay.text import format_size
+
+_ENCRYPTIONS = ("AES256", "aws:kms", "aws:kms:dsse")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """See `S3FileSystem` for the meanings and the defaults."""
+
+    endpoint_url: str | None
+    region: str | None
+    profile: str | None
+    access_key_id: str | None
+    secret_access_key: str | None = field(repr=False)
+    session_token: str | None = field(repr=False)
+    anonymous: bool
+    encryption: str | None
+    kms_key_id: str | None
+    storage_class: str | None
+    checksums: bool
+    concurrency: int
+    part_size: int
+    connect_timeout: float
+    read_timeout: float
+    retry: RetryPolicy
+
+    def __post_init__(self) -> None:
+        if problem := self._problem():
+            raise errors.InvalidArgumentError(f"cannot set up an S3 filesystem: {problem}")
+
+    def _problem(self) -> str | None:
+        if self.endpoint_url and not self.endpoint_url.lower().startswith(("http://", "https://")):
+            return f"endpoint_url must start with http:// or https://, unlike {self.endpoint_url!r}"
+        if bool(self.access_key_id) != bool(self.secret_access_key):
+            return "access_key_id and secret_access_key go together"
+        if self.session_token and not self.access_key_id:
+            return "session_token needs access_key_id and secret_access_key"
+        if self.anonymous and self.access_key_id:
+            return "anonymous access takes no keys"
+        if self.encryption not in (None, *_ENCRYPTIONS):
+            return f"encryption must be one of {', '.join(_ENCRYPTIONS)}, not {self.encryption!r}"
+        if self.kms_key_id and self.encryption == "AES256":
+            return "kms_key_id needs a KMS encryption, not AES256"
+        if not isinstance(self.concurrency, int) or self.concurrency < 1:
+            return f"concurrency must be a positive integer, not {self.concurrency!r}"
+        if not MIN_PART_SIZE <= self.part_size <= MAX_PART_SIZE:
+            return f"part_size must be from 5 MiB to 5 GiB, not {format_size(self.part_size)}"
+        if not (self.connect_timeout > 0 and self.read_timeout > 0):
+            return "timeouts must be positive"
+        if not isinstance(self.retry, RetryPolicy):
+            return f"retry must be a RetryPolicy, not {self.retry!r}"
+        return None
+
+    def storage_parameters(self) -> dict[str, str]:
+        """What every request that creates an object says about how to store it."""
+        parameters = {
+            "ServerSideEncryption": self.encryption or (self.kms_key_id and "aws:kms"),
+            "SSEKMSKeyId": self.kms_key_id,
+            "StorageClass": self.storage_class,
+        }
+        return {name: value for name, value in parameters.items() if value}

@@ -1,0 +1,28 @@
+"""A pytest plugin. Enable it in the top-level ``conftest.py``:
+
+pytest_plugins = ["tensorquay.testing.fixtures"]
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import pytest
+
+from tensorquay.testing.s3 import mocked_bucket, moto_endpoint
+
+__all__ = ["mocked_s3", "mocked_s3_endpoint"]
+
+
+@pytest.fixture(scope="session")
+def mocked_s3_endpoint() -> Iterator[str]:
+    """The URL of the session's mocked S3."""
+    with moto_endpoint() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def mocked_s3(mocked_s3_endpoint: str) -> Iterator[str]:
+    """The URI of an empty bucket, with ``s3://`` and the ``AWS_*`` variables pointed at it."""
+    with mocked_bucket(mocked_s3_endpoint) as uri:
+        yield uri
