@@ -1,0 +1,184 @@
+"""Reading one file through the block cache, and ahead of a caller who reads in order."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Hashable, Sequence
+
+from tensorquay import errors
+from tensorquay.cache.blocks import BlockCache, Claim
+from tensorquay.threads import parallel_map
+
+Fetch = Callable[[int, Sequence[memoryview]], int]
+"""Fills the buffers, in turn, from an offset, and returns a count that is short only at the end."""
+
+_STREAK = 3  # a buffered file splits one read in two, so two in a row prove nothing
+_GROWTH = 4  # the window over the bytes read in order: it is full after four round trips
+_MIN_REQUEST_BLOCKS = 8  # a smaller readahead request is all latency
+
+
+class BlockReader:
+    """Reads the file that `key` names, calling `fetch` for the blocks that `cache` lacks.
+
+    Readers with the same key and `signature` share blocks; one whose key is None shares nothing.
+    Any number of threads may read at once. Readahead needs a `size`, and calls `fetch` from other
+    threads even after a read has returned.
+    """
+
+    def __init__(
+        self,
+        cache: BlockCache,
+        key: Hashable | None,
+        signature: Hashable,
+        fetch: Fetch,
+        *,
+        size: int | None = None,
+        concurrency: int = 8,
+        request_size: int = 8 << 20,
+    ) -> None:
+        self.cache = cache
+        self._file = cache.file(key, signature)
+        self._fetch = fetch
+        self._size = sys.maxsize if size is None else size
+        self._concurrency = max(concurrency, 1)
+        self._request_size = request_size
+        self._block_size = cache.block_size or 1
+        self._longest = max(request_size // self._block_size, 1)
+        self._reads_ahead = size is not None
+        self._stream = object()
+        # The present run of reads in order. Threads may race on these: they are only hints.
+        self._run_start = self._run_end = self._run_reads = 0
+        self._requested = 0  # the first block that readahead has not asked for
+        self._review_at = 0
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        """Fills flat bytes from `offset`; the count is short only at the end of the file.
+
+        Raises `OutOfRangeError` if `offset` is at or past the end.
+        """
+        length = len(buffer)
+        end = offset + length
+        block_size = self._block_size
+        if 0 <= offset - self._run_end < block_size:
+            self._run_reads += 1
+            if end > self._review_at and self._run_reads >= _STREAK:
+                self._read_ahead(offset, end)
+        else:
+            self._run_start, self._run_reads = offset, 1
+            self._requested = self._review_at = 0
+        self._run_end = end
+        start = offset % block_size
+        if start + length <= block_size and end <= self._size:
+            block = self.cache.hit(self._file, offset // block_size)
+            if block is not None and start + length <= len(block):
+                buffer[:] = block[start : start + length]
+                return length
+        if not length:
+            return 0
+        count = 0
+        if offset < self._size:
+            buffer = buffer[: self._size - offset]
+            through = self.cache.enabled and len(buffer) <= self.cache.capacity
+            count = self._assemble(offset, buffer) if through else self._bypass(offset, buffer)
+        if not count:
+            raise errors.OutOfRangeError(f"cannot read at byte {offset}: the file ends before it")
+        return count
+
+    def close(self) -> None:
+        """Starts no more readahead. What is under way still lands in the cache."""
+        self._reads_ahead = False
+        self.cache.end_stream(self._stream)
+
+    def _bypass(self, offset: int, buffer: memoryview) -> int:
+        step = self._request_size
+        counts = parallel_map(
+            lambda at: self._fetch(offset + at, [buffer[at : at + step]]),
+            range(0, len(buffer), step),
+            self._concurrency,
+        )
+        whole = next((index for index, count in enumerate(counts) if count < step), len(counts))
+        return sum(counts[: whole + 1])
+
+    def _assemble(self, offset: int, buffer: memoryview) -> int:
+        size = self._block_size
+        indices = range(offset // size, (offset + len(buffer) - 1) // size + 1)
+        found, claims = self.cache.gather(self._file, indices, self._longest)
+        try:
+            parallel_map(self._fulfil, claims, self._concurrency)
+        finally:
+            for claim in claims:
+                if not claim.done.is_set():
+                    self.cache.settle(claim, None)
+        done = 0
+        for index, block in zip(indices, found, strict=True):
+            if isinstance(block, Claim):
+                block.done.wait()
+                if block.blocks is None:  # another thread's failure need not be ours
+                    break
+                block = block.blocks[index - block.first]
+            start = offset + done - index * size
+            piece = block[start : start + len(buffer) - done]
+            buffer[done : done + len(piece)] = piece
+            done += len(piece)
+            if len(block) < size:
+                return done
+        if done < len(buffer):
+            done += self._assemble(offset + done, buffer[done:])
+        return done
+
+    def _fulfil(self, claim: Claim) -> None:
+        size = self._block_size
+        start = claim.first * size
+        offsets = range(start, start + claim.count * size, size)
+        blocks = None
+        try:
+            # Each block has its own memory, so that evicting one frees it.
+            buffers = [memoryview(bytearray(min(size, self._size - at))) for at in offsets]
+            end = start + self._fetch(start, buffers)
+            blocks = [b[: max(end - at, 0)] for at, b in zip(offsets, buffers, strict=True)]
+        finally:
+            self.cache.settle(claim, blocks)
+
+    def _read_ahead(self, offset: int, end: int) -> None:
+        size = self._block_size
+        self._review_at = end + size
+        if not self._reads_ahead or not self.cache.enabled or offset - self._run_start < size // 2:
+            return
+        following = -(-end // size)
+        total = -(-self._size // size)
+        first = max(self._requested, following)
+        if first >= total:
+            self._review_at = sys.maxsize
+            return
+        window = min(
+            _GROWTH * (end - self._run_start) // size,
+            self.cache.readahead_allowance(self._stream, end - offset) // size,
+            self._concurrency * self._longest,
+        )
+        if window < 1:
+            return
+        step = max(-(-window // self._concurrency), min(-(-window // 2), _MIN_REQUEST_BLOCKS))
+        step = min(step, self._longest)
+        while first < total and first + step <= following + window:
+            indices = range(first, min(first + step, total))
+            for claim in self.cache.gather(self._file, indices, step, ahead=True)[1]:
+                self._start(claim)
+            first += step
+        self._requested = first
+        self._review_at = (first + step - window - 1) * size
+
+    def _start(self, claim: Claim) -> None:
+        def fulfil_quietly() -> None:
+            # Whoever needs these blocks fetches them again, and gets the error then.
+            with contextlib.suppress(Exception):
+                self._fulfil(claim)
+
+        try:
+            # Not a daemon: a plugin must not be unloaded at exit in the middle of a read.
+            threading.Thread(target=fulfil_quietly, name="tensorquay-ahead", daemon=False).start()
+        except BaseException as failure:
+            self.cache.settle(claim, None)
+            if not isinstance(failure, RuntimeError):  # at a thread limit or at exit: do without
+                raise

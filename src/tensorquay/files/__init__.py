@@ -1,0 +1,1 @@
+"""Python's file objects, TensorFlow's file functions, and copying, over any filesystem."""

@@ -1,0 +1,43 @@
+"""What only a local path can be, and the storage contract has no words for."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import stat
+
+from tensorquay.filesystems.local import LocalFileSystem, system
+from tensorquay.plugins.registry import get_filesystem
+
+
+def _status(uri: str, *, follow: bool = True) -> os.stat_result | None:
+    if isinstance(get_filesystem(uri), LocalFileSystem):
+        with contextlib.suppress(OSError):  # the operation that follows reports it
+            return os.stat(system.path_of(uri), follow_symlinks=follow)
+    return None
+
+
+def open_stream(uri: str) -> io.FileIO | None:
+    """Opens `uri` if it is a pipe or a device, which can only be read in order."""
+    status = _status(uri)
+    if status is None or stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
+        return None
+    with system.reporting("read", uri):
+        return io.FileIO(system.path_of(uri))
+
+
+def is_link(uri: str) -> bool:
+    """Whether `uri` is a symbolic link, even one that leads nowhere."""
+    status = _status(uri, follow=False)
+    return status is not None and stat.S_ISLNK(status.st_mode)
+
+
+def inherit_mode(source: str, target: str) -> None:
+    """Makes a new copy as private and as executable as its source, within the umask."""
+    old, new = _status(source), _status(target)
+    if old and new:
+        allowed = new.st_mode | (new.st_mode & 0o444) >> 2
+        mode = (old.st_mode | stat.S_IWUSR) & allowed & 0o777
+        with contextlib.suppress(OSError):  # some mounts have no modes
+            os.chmod(system.path_of(target), mode)
