@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tensorquay import errors
 from tensorquay.formats.dtypes import Array, DType, Shape, bytes_of
+from tensorquay.formats.structure import Structure
 from tensorquay.progress import Advance, no_progress
 
 _BLOCK_SIZE = 4 << 20  # the most that one step of making an array contiguous copies
@@ -72,13 +73,15 @@ class Contents:
 
     tensors: Sequence[OutgoingTensor]
     metadata: Mapping[str, str] = field(default_factory=dict)
-    structure: Any = None
-    """A `structure.Structure`, or None for a flat dict of the tensors."""
+    structure: Structure | None = None
+    """None stands for a flat dict of the tensors."""
     ties: Mapping[str, str] = field(default_factory=dict)
     """For each name that is the same tensor as an earlier one, that earlier name.
 
     Every tied name is in `tensors` too. A format that can record a tie may store it once.
     """
+    announce: Callable[[Sequence[str]], None] = lambda names: None
+    """Told the names that a writer is about to take, in that order, so they can be prefetched."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,4 +91,6 @@ class SaveOptions:
     overwrite: bool = True
     durable: bool = True
     max_shard_size: int | None = None
+    memory: int | None = None
+    """About the most that the backend may hold of blocks that were made for it."""
     advance: Advance = no_progress

@@ -8,13 +8,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from tensorquay import errors
 from tensorquay.checksums import Crc
-from tensorquay.filesystems import Capabilities, RandomAccessFile
+from tensorquay.filesystems import Capabilities, RandomAccessFile, ReadOptions
 from tensorquay.formats.dtypes import Array, DType, Shape
+from tensorquay.formats.structure import Structure
 from tensorquay.text import listing
+
+HEAD_OPTIONS = ReadOptions(prefetch=256 << 10)  # most headers arrive with the request that opens
+MAX_CHUNK_SIZE = 4 << 20  # the most that a read is widened by, on each side, to verify it
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +39,7 @@ class Extent(NamedTuple):
     length: int
     crc: Crc | None = None
     chunk_size: int = 0
-    """Bytes to a checksum. A format with one checksum for the whole extent gives `length`."""
+    """Bytes to a checksum: up to `MAX_CHUNK_SIZE`, or `length` if one covers the whole extent."""
     checksums: Sequence[int] = ()
 
 
@@ -86,16 +90,19 @@ class Catalog:
         sources: Iterable[Source],
         *,
         metadata: Mapping[str, str] | None = None,
-        structure: Any = None,
+        structure: Structure | None = None,
         ties: Mapping[str, str] | None = None,
+        header_checksum: str | None = None,
     ) -> None:
         self.uri = uri
         self.format = format
         self.metadata = dict(metadata or {})
         self.structure = structure
-        """A `structure.Structure`, or None for a flat dict of the tensors."""
+        """None stands for a flat dict of the tensors."""
         self.ties = dict(ties or {})
         """For each name that was the same tensor as an earlier one, that earlier name."""
+        self.header_checksum = header_checksum
+        """What identifies the content of a file that we wrote."""
         self._tensors = tensors
         self._sources = list(sources)
 

@@ -1,1 +1,10 @@
-"""NumPy, torch and JAX arrays behind one interface."""
+"""NumPy, torch and JAX arrays behind one interface.
+
+A framework is imported only to load into it. Its arrays are recognised without importing it,
+since a program that has one has imported it already.
+"""
+
+from tensorquay.frameworks.adapter import Adapter
+from tensorquay.frameworks.selection import FRAMEWORKS, adapter_for, adapter_named, is_installed
+
+__all__ = ["FRAMEWORKS", "Adapter", "adapter_for", "adapter_named", "is_installed"]

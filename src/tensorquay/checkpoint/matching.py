@@ -1,0 +1,141 @@
+"""Pairing the tensors of an `into` state with the stored ones, before anything is written."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensorquay import errors
+from tensorquay.formats.description import Catalog, StoredTensor
+from tensorquay.formats.structure import (
+    Leaf,
+    Path,
+    Structure,
+    flatten,
+    natural_name,
+    show_path,
+    walk,
+)
+from tensorquay.frameworks import adapter_for
+from tensorquay.text import listing
+
+
+@dataclass(frozen=True)
+class Match:
+    """Which stored tensors have a place in `into`. The default is a load with no `into`."""
+
+    targets: Mapping[str, Any] = field(default_factory=dict)
+    """The tensor of `into` for each stored name."""
+    into: Any = None
+    merge: bool = False
+    """Whether the result keeps what only `into` has."""
+    spare: Mapping[str, str] = field(default_factory=dict)
+    """Names that only `into` has, each with the stored name of the tensor that it is tied to."""
+
+    def assemble(self, catalog: Catalog, values: dict[str, Any]) -> Any:
+        """The state to return, from the loaded tensors by stored name."""
+        if catalog.structure:
+            return catalog.structure.fill(values, self.into, merge=self.merge)
+        if self.into is None:
+            return values
+        # A flat checkpoint has no shape of its own to impose.
+        structure, own = flatten(self.into, _is_tensor, is_plain=lambda value: True)
+        structure = structure or Structure({name: Leaf(name) for name in own})
+        tied = {name: values[stored] for name, stored in self.spare.items()}
+        state = structure.fill({**(own if self.merge else {}), **tied, **values}, self.into)
+        rest = {name: value for name, value in values.items() if name not in own}
+        if isinstance(state, dict):
+            state.update(rest)
+        return values if rest and not isinstance(state, dict) else state
+
+
+def match_into(catalog: Catalog, tensors: Sequence[StoredTensor], into: Any, strict: bool) -> Match:
+    """Pairs `tensors`, those being loaded, with `into`: by path, or failing that by stored name."""
+    if isinstance(into, Mapping) and not isinstance(into, dict):
+        into = dict(into)
+    paths = catalog.structure.leaves() if catalog.structure else {n: (n,) for n in catalog.names}
+    by_path = {path: name for name, path in paths.items()}
+    selected = {tensor.name: tensor for tensor in tensors}
+    leaves = list(walk(into))
+    if leaves[0][0] == () and not isinstance(into, dict | list | tuple) and not _is_tensor(into):
+        raise errors.InvalidTypeError(
+            f"into takes tensors in dicts, lists and tuples, not a {type(into).__name__}; "
+            "for a module or an optimizer, pass its state_dict()"
+        )
+    claimed = {by_path[path] for path, _ in leaves if path in by_path}
+    targets: dict[str, Any] = {}
+    unpaired: dict[str, Any] = {}
+    open_places: set[Path] = set()  # empty containers and plain values take whatever is stored
+    mismatched: list[str] = []
+    for path, value in leaves:
+        if not _is_tensor(value):
+            open_places.add(path)
+            continue
+        name = by_path[path] if path in by_path else natural_name(path)
+        if path not in by_path and name in claimed:
+            unpaired[show_path(path)] = value
+        elif name not in paths:
+            unpaired[name] = value
+        else:
+            claimed.add(name)
+            if name in selected and (difference := _difference(selected[name], value, path)):
+                mismatched.append(difference)
+            elif name in selected:
+                targets[name] = value
+
+    filled = {_identity(value): name for name, value in targets.items()} if unpaired else {}
+    spare = {n: filled[_identity(v)] for n, v in unpaired.items() if _identity(v) in filled}
+    partial = len(selected) < len(paths)
+    missing = [] if partial else [name for name in unpaired if name not in spare]
+    open_names = {natural_name(path) for path in open_places} if not catalog.structure else set()
+    unexpected = [
+        name
+        for name in selected
+        if name not in claimed
+        and not any(paths[name][:end] in open_places for end in range(len(paths[name]) + 1))
+        and not (open_names and open_names.intersection(_prefixes(name)))
+        and catalog.ties.get(name) not in targets
+    ]
+    problems = {
+        "missing from the checkpoint": listing(missing),
+        "in the checkpoint only": listing(unexpected),
+        "different": "; ".join(mismatched[:10]) + ("; and more" if mismatched[10:] else ""),
+    }
+    if strict and any(problems.values()):
+        details = ". ".join(f"{kind.capitalize()}: {s}" for kind, s in problems.items() if s)
+        raise errors.InvalidArgumentError(
+            f"{catalog.uri} does not match `into`. {details}. strict=False fills what does match"
+        )
+    if mismatched:
+        warnings.warn(f"not filled from {catalog.uri}: {problems['different']}", stacklevel=4)
+    return Match(targets, into, merge=not strict or partial or bool(spare), spare=spare)
+
+
+def _is_tensor(value: Any) -> bool:
+    return adapter_for(value) is not None
+
+
+def _identity(value: Any) -> object:
+    adapter = adapter_for(value)
+    return adapter and adapter.identity(value)
+
+
+def _prefixes(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
+
+
+def _difference(tensor: StoredTensor, value: Any, path: Path) -> str | None:
+    adapter = adapter_for(value)
+    assert adapter
+    try:
+        dtype, shape = adapter.describe(value)
+    except errors.InvalidArgumentError as error:
+        raise type(error)(f"cannot load into {show_path(path)}: {error}") from None
+    if (dtype, shape) == (tensor.dtype, tensor.shape):
+        return None
+    return (
+        f"{tensor.name!r} is stored as {tensor.dtype}{list(tensor.shape)}, not {dtype}{list(shape)}"
+    )

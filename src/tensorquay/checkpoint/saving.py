@@ -1,0 +1,77 @@
+"""`save`: from a state to a stored checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from tensorquay import errors
+from tensorquay.filesystems import uris
+from tensorquay.formats.contents import Contents, SaveOptions
+from tensorquay.formats.structure import flatten, show_path
+from tensorquay.formats.writing import write_checkpoint
+from tensorquay.frameworks import adapter_for
+from tensorquay.progress import progress_bar
+from tensorquay.text import parse_size
+
+
+def save(
+    uri: uris.UriLike,
+    state: Any,
+    *,
+    format: str | None = None,
+    metadata: Mapping[str, str] | None = None,
+    overwrite: bool = True,
+    durable: bool = True,
+    max_shard_size: int | str | None = None,
+    progress: bool = False,
+) -> None:
+    """Stores `state` at `uri`, with checksums. A failure or a kill leaves what was there.
+
+    Args:
+        uri: A file if it has a format's suffix, such as ``.safetensors``; otherwise a directory.
+        state: NumPy, torch or JAX arrays, in dicts, lists and tuples, with plain values among
+            them. The arrays are read in place, so they must not change until this returns.
+        format: "safetensors", "tensorflow", "npy" or "npz", when the suffix does not say.
+        metadata: Text to store beside the tensors.
+        overwrite: If false, an existing checkpoint raises `AlreadyExistsError`, even in a race.
+        durable: Wait until a local save would survive a power loss.
+        max_shard_size: Tensor bytes in each file of a directory, such as "2GB".
+        progress: Show a bar on standard error.
+    """
+    uri = uris.as_uri(uri)
+    limit = shard_limit(max_shard_size)
+    contents = contents_of(state, metadata)
+    total = sum(tensor.nbytes for tensor in contents.tensors) if progress else None
+    with progress_bar(f"Saving {uris.basename(uri)}", total, show=progress) as advance:
+        options = SaveOptions(
+            overwrite=overwrite, durable=durable, max_shard_size=limit, advance=advance
+        )
+        write_checkpoint(uri, contents, options, format)
+
+
+def shard_limit(max_shard_size: int | str | None) -> int | None:
+    """The bytes in a `max_shard_size` as a user gave it."""
+    limit = None if max_shard_size is None else parse_size(max_shard_size, "max_shard_size")
+    if limit == 0:
+        raise errors.InvalidArgumentError("max_shard_size must be at least one byte")
+    return limit
+
+
+def contents_of(state: Any, metadata: Mapping[str, str] | None = None) -> Contents:
+    """`state` as writers take it. Its containers are copied; its tensors are not."""
+    structure, values = flatten(state, lambda value: adapter_for(value) is not None)
+    tensors, ties = [], {}
+    first_names: dict[Hashable, str] = {}
+    for name, value in values.items():
+        adapter = adapter_for(value)
+        assert adapter
+        try:
+            tensors.append(adapter.outgoing(name, value))
+        except errors.InvalidArgumentError as error:
+            path = structure.leaves()[name] if structure else (name,)
+            raise type(error)(f"cannot store {show_path(path)}: {error}") from None
+        first = first_names.setdefault(adapter.identity(value), name)
+        if first != name:
+            ties[name] = first
+    return Contents(tensors, {} if metadata is None else metadata, structure, ties)

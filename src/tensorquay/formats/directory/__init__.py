@@ -1,0 +1,1 @@
+"""A checkpoint as a directory: shards, and an index that is also our commit record."""

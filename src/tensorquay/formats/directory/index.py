@@ -1,0 +1,132 @@
+"""The index of a sharded checkpoint. Ours is a Hugging Face index with a sealed record in it."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensorquay import errors
+from tensorquay.filesystems import RandomAccessFile
+from tensorquay.formats import strict_json, structure_json
+from tensorquay.formats.safetensors import records
+from tensorquay.formats.safetensors.writing import Written
+from tensorquay.formats.structure import Structure
+from tensorquay.text import quote
+
+INDEX_NAME = "model.safetensors.index.json"
+SINGLE_FILE_NAME = "model.safetensors"
+MAX_INDEX_SIZE = 256 << 20
+
+_OURS = "tensorquay"
+_SHARD_NAME = re.compile(r"model-[0-9a-f]{16}-\d{5,}-of-\d{5,}\.safetensors")
+
+
+@dataclass(frozen=True)
+class Index:
+    """Which shard holds which tensor and, in ours, everything else about the checkpoint."""
+
+    weight_map: Mapping[str, str]
+    total_size: int = 0
+    shards: Mapping[str, Written] | None = None
+    """None in another tool's index."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    structure: Structure | None = None
+    ties: Mapping[str, str] = field(default_factory=dict)
+
+
+def shard_name(token: str, number: int, count: int) -> str:
+    """The name of a shard. `token`, 16 hexadecimal digits, is unique to one save."""
+    return f"model-{token}-{number:05d}-of-{count:05d}.safetensors"
+
+
+def is_shard_name(name: str) -> bool:
+    """Whether `name` came from `shard_name`. Nothing else in a directory is ours to delete."""
+    return _SHARD_NAME.fullmatch(name) is not None
+
+
+def encode(index: Index) -> bytes:
+    """The content of the commit record."""
+    ours: dict[str, Any] = {
+        "version": records.VERSION,
+        "shards": {
+            name: {"size": shard.size, "header_crc32c": shard.header_checksum}
+            for name, shard in (index.shards or {}).items()
+        },
+        "metadata": dict(sorted(index.metadata.items())),
+    }
+    if index.structure:
+        ours["structure"] = structure_json.encode(index.structure)
+    if index.ties:
+        ours["ties"] = index.ties
+    # Two marks say that this is ours, so that damage to one cannot pass it off as another tool's.
+    document = {
+        "metadata": {"total_size": index.total_size, "writer": _OURS},
+        "weight_map": index.weight_map,
+        _OURS: ours,
+    }
+    ours["crc32c"] = strict_json.checksum(document)
+    data = strict_json.compact(document).encode() + b"\n"
+    if len(data) > MAX_INDEX_SIZE:
+        raise errors.InvalidArgumentError(
+            f"the checkpoint's index would take {len(data)} bytes, and the limit is "
+            f"{MAX_INDEX_SIZE}; keep large values in tensors"
+        )
+    return data
+
+
+def read(file: RandomAccessFile) -> Index:
+    """Parses and validates an index, ours or another tool's."""
+    try:
+        if file.size > MAX_INDEX_SIZE:
+            raise ValueError(f"it has {file.size} bytes; the limit is {MAX_INDEX_SIZE}")
+        data = file.read(0, file.size)
+        try:
+            document = strict_json.parse(data.decode(json.detect_encoding(data)))
+        except UnicodeDecodeError:
+            raise ValueError("it is not Unicode text") from None
+        except ValueError as cause:
+            raise ValueError(f"it {cause}") from None
+        return _interpret(file.uri, document)
+    except errors.Error:
+        raise
+    except ValueError as cause:
+        raise errors.DataLossError(
+            f"{file.uri} is not a usable checkpoint index: {cause}"
+        ) from None
+
+
+def _interpret(uri: str, document: Any) -> Index:
+    if not isinstance(document, dict) or "weight_map" not in document:
+        raise ValueError(f"it is JSON with no weight_map: {quote(document, 80)}")
+    weight_map = records.string_map(document["weight_map"])
+    for path in set(weight_map.values()):
+        if not path or path.startswith("/") or ".." in path.split("/") or "\0" in path:
+            raise ValueError(f"the shard {quote(path)} is not inside its directory")
+    summary = document.get("metadata")
+    if _OURS not in document and not (isinstance(summary, dict) and summary.get("writer") == _OURS):
+        return Index(weight_map)
+    try:
+        ours = document[_OURS]
+        records.check_version(uri, ours["version"])
+        if ours.pop("crc32c") != strict_json.checksum(document):
+            raise ValueError("it does not match its checksum")
+        index = Index(
+            weight_map,
+            int(document["metadata"]["total_size"]),
+            {
+                name: Written(shard["size"], shard["header_crc32c"])
+                for name, shard in ours["shards"].items()
+            },
+            records.string_map(ours["metadata"]),
+            structure_json.decode(ours["structure"]) if "structure" in ours else None,
+            records.string_map(ours.get("ties", {})),
+        )
+    except (KeyError, TypeError, AttributeError, OverflowError) as cause:
+        raise ValueError(f"its tensorquay record is malformed ({quote(cause)})") from None
+    if unknown := set(weight_map.values()) - ours["shards"].keys():
+        raise ValueError(f"its record lacks the shard {quote(min(unknown))}")
+    records.check_names(weight_map, index.structure, index.ties)
+    return index

@@ -1,0 +1,142 @@
+"""Describing a sharded checkpoint. A shard is opened when one of its tensors is first wanted."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Collection, Sequence
+
+from tensorquay import errors
+from tensorquay.filesystems import FileSystem, RandomAccessFile, uris
+from tensorquay.formats.description import HEAD_OPTIONS, Catalog, Source, StoredTensor
+from tensorquay.formats.directory.index import Index
+from tensorquay.text import listing
+from tensorquay.threads import parallel_map
+
+_MAX_OPEN_SHARDS = 128  # well under the usual limit of 1,024 descriptors, and macOS's 256
+
+
+class ShardedCatalog(Catalog):
+    """The tensors that an index names, each shard held to what the index says of it."""
+
+    def __init__(
+        self,
+        filesystem: FileSystem,
+        uri: str,
+        index_file: RandomAccessFile,
+        index: Index,
+        describe: Callable[[Source], Catalog],
+    ) -> None:
+        """`index_file` only identifies the index, and may be closed. `describe` opens a shard."""
+        super().__init__(
+            uri,
+            "sharded",
+            {},
+            [],
+            metadata=index.metadata,
+            structure=index.structure,
+            ties=index.ties,
+        )
+        self.index = index
+        self._filesystem = filesystem
+        self._index_uri, self._index_version = index_file.uri, index_file.version
+        self._describe = describe
+        self._stored_as = {name: name for name in index.weight_map}
+        for name, first in index.ties.items():
+            self._stored_as.setdefault(name, first)
+        self._shards: dict[str, Catalog] = {}
+        self._locks = {os.getpid(): threading.Lock()}
+        self._closed = False
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._stored_as.keys()
+
+    def select(self, names: Collection[str]) -> list[StoredTensor]:
+        self._require(names)
+        wanted: dict[str, list[str]] = {}
+        for name in names:
+            stored = self._stored_as[name]
+            wanted.setdefault(self.index.weight_map[stored], []).append(stored)
+        self._open_shards(wanted)
+        found: dict[str, StoredTensor] = {}
+        for path, stored_names in wanted.items():
+            shard = self._shards[path]
+            if absent := [name for name in stored_names if name not in shard.names]:
+                raise errors.DataLossError(
+                    f"{shard.uri} lacks {listing(absent)}, which {self._index_uri} places there"
+                )
+            found.update(zip(stored_names, shard.select(stored_names), strict=True))
+        return [
+            found[name] if name in found else found[self._stored_as[name]]._replace(name=name)
+            for name in names
+        ]
+
+    def close(self) -> None:
+        self._closed = True
+        for shard in list(self._shards.values()):
+            shard.close()
+
+    def _open_shards(self, paths: Collection[str]) -> None:
+        # A forked child must not wait for a lock that one of its parent's threads held.
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            if self._closed:
+                raise errors.ClosedError(f"cannot read {self.uri}: it is closed")
+            unopened = [path for path in paths if path not in self._shards]
+            parallel_map(self._open_shard, unopened, self._filesystem.capabilities.concurrency)
+
+    def _open_shard(self, path: str) -> None:
+        filesystem = self._filesystem
+        uri = uris.join(uris.parent(self._index_uri), path)
+        try:
+            file = filesystem.open_read(uri, HEAD_OPTIONS)
+        except errors.NotFoundError:
+            raise self._missing(uri) from None
+        try:
+            if len(self._shards) >= _MAX_OPEN_SHARDS and not filesystem.capabilities.remote:
+                file.close()
+                file = _ReopeningFile(filesystem, file)
+            shard = self._describe(Source(file, filesystem.capabilities))
+            if self.index.shards and self.index.shards[path] != (file.size, shard.header_checksum):
+                raise errors.DataLossError(
+                    f"{uri} is not the shard that {self._index_uri} recorded: "
+                    "its size or its header's checksum differs"
+                )
+        except BaseException:
+            file.close()
+            raise
+        self._shards[path] = shard
+
+    def _missing(self, uri: str) -> errors.Error:
+        """Never `NotFoundError`, which a training loop takes to mean "start from nothing"."""
+        try:
+            with self._filesystem.open_read(self._index_uri) as index_file:
+                replaced = index_file.version != self._index_version
+        except errors.NotFoundError:
+            replaced = True
+        if replaced:
+            return errors.AbortedError(
+                f"{self.uri} was replaced or removed while it was being read"
+            )
+        return errors.DataLossError(f"{uri} is missing, though {self._index_uri} names it")
+
+
+class _ReopeningFile(RandomAccessFile):
+    """A file that holds no descriptor between reads."""
+
+    def __init__(self, filesystem: FileSystem, file: RandomAccessFile) -> None:
+        super().__init__(file.uri, file.size, file.version)
+        self._filesystem = filesystem
+
+    def _read(self, offset: int, buffer: memoryview) -> int:
+        return self._read_vectored(offset, [buffer])
+
+    def _read_vectored(self, offset: int, buffers: Sequence[memoryview]) -> int:
+        with (
+            contextlib.suppress(errors.NotFoundError),
+            self._filesystem.open_read(self.uri) as file,
+        ):
+            if file.version == self.version:
+                return file.read_vectored(offset, buffers)
+        raise errors.AbortedError(f"{self.uri} was replaced or removed while it was being read")

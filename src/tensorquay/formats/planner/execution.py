@@ -1,0 +1,146 @@
+"""Running the requests: in parallel, into their destination, checked while still in cache."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorquay import errors, metrics
+from tensorquay.formats.description import Source, StoredTensor
+from tensorquay.formats.dtypes import Array
+from tensorquay.formats.planner.regions import Delivery, Read, Region, Span, add_spans
+from tensorquay.formats.planner.requests import Request, plan_requests
+from tensorquay.formats.planner.verification import Verifier
+from tensorquay.progress import Advance, no_progress
+from tensorquay.text import format_size, quote
+from tensorquay.threads import parallel_map
+
+
+class Estimate(NamedTuple):
+    """What a read would cost."""
+
+    requests: int
+    bytes: int
+
+
+class Planner:
+    """One job's reads. Threads may share it; `finish` comes once they are all done.
+
+    Until `finish` has returned, data of a format with one checksum per tensor is not yet verified.
+    After any error the destinations hold undefined values.
+    """
+
+    def __init__(
+        self, verify: bool = True, advance: Advance = no_progress, workers: int | None = None
+    ) -> None:
+        """`workers` caps the requests that one call has in flight, and so its scratch memory."""
+        self._workers = workers
+        self._verify = verify
+        self._advance = advance
+        self._verifier = Verifier()
+
+    def read(self, reads: Iterable[Read]) -> None:
+        """Fills every destination. The more it is given at once, the fewer requests it makes."""
+        self._run(self._spans(reads))
+
+    def read_array(self, tensor: StoredTensor, region: Region | None = None) -> Array:
+        """A region of `tensor`, or all of it, as a new array."""
+        out = allocate(tensor, region)
+        self.read([Read(tensor, out, region)])
+        return out
+
+    def estimate(self, reads: Iterable[Read]) -> Estimate:
+        """The cost of `read(reads)`. The destinations are not touched."""
+        requests = plan_requests(self._spans(reads), self._verify)
+        return Estimate(len(requests), sum(request.length for request in requests))
+
+    def scan(self, tensors: Iterable[StoredTensor]) -> None:
+        """Reads and checks all of `tensors` in bounded memory, keeping nothing."""
+        spans = {
+            extent[:3]: Span(extent, 0, extent.length, tensor.name, None, _discarding(piece.decode))
+            for tensor in tensors
+            for piece in tensor.pieces
+            if (extent := piece.extent).length
+        }
+        self._run(list(spans.values()))
+
+    def finish(self, *, thorough: bool = False) -> None:
+        """Verifies large extents that have a single checksum, reading what little is missing.
+
+        A small slice of one stays unverified, unless `thorough` has all the rest read too.
+        """
+        self._run(self._verifier.remainder(thorough))
+        self._verifier.settle()
+
+    def _spans(self, reads: Iterable[Read]) -> list[Span]:
+        spans: list[Span] = []
+        for read in reads:
+            add_spans(read, self._verify, spans)
+        return spans
+
+    def _run(self, spans: Sequence[Span]) -> None:
+        jobs: list[list[Request]] = []
+        streams: dict[Source, list[Request]] = {}
+        for request in plan_requests(spans, self._verify):
+            if request.source.sequential:
+                streams.setdefault(request.source, []).append(request)
+            else:
+                jobs.append([request])
+        jobs = [*streams.values(), *jobs]
+        workers = max((job[0].source.capabilities.concurrency for job in jobs), default=1)
+        parallel_map(
+            lambda job: list(map(self._fetch, job)), jobs, min(workers, self._workers or workers)
+        )
+
+    def _fetch(self, request: Request) -> None:
+        source, at, length, spans = request
+        buffers, data = [], []
+        for extent, start, count, _, into, _ in spans:
+            if gap := extent.offset + start - at:
+                buffers.append(_scratch(gap))
+            buffer = _scratch(count) if into is None else into
+            buffers.append(buffer)
+            data.append(buffer)
+            at += gap + count
+        if source.file.read_vectored(request.offset, buffers) != length:
+            raise errors.DataLossError(
+                f"{source.file.uri} is truncated: tensor {quote(spans[-1].name)} ends at "
+                f"byte {at}, and the file has {source.file.size}"
+            )
+        metrics.TENSOR_READS.add()
+        metrics.TENSOR_BYTES.add(length, direction="read")
+        for span, buffer in zip(spans, data, strict=True):
+            if self._verify:
+                self._verifier.check(span, buffer)
+            if span.deliver:
+                span.deliver(np.frombuffer(buffer, np.uint8))
+        self._advance(sum(map(len, data)))
+
+
+def allocate(tensor: StoredTensor, region: Region | None = None) -> Array:
+    """Uninitialised memory for a region of `tensor`. It is the array's own, and pins no other."""
+    try:
+        return np.empty(tensor.shape if region is None else tuple(map(len, region)), tensor.dtype)
+    except MemoryError:
+        raise errors.ResourceExhaustedError(
+            f"there is no memory for tensor {quote(tensor.name)} ({format_size(tensor.nbytes)}); "
+            "read it in slices with open_tensors"
+        ) from None
+
+
+def _scratch(length: int) -> memoryview:
+    return np.empty(length, np.uint8).data
+
+
+def _discarding(decode: Callable[[Array], Array] | None) -> Delivery | None:
+    """Decodes for the sake of the checks that decoding makes."""
+
+    def deliver(data: Array) -> None:
+        with contextlib.suppress(errors.UnimplementedError):
+            if decode:
+                decode(data)
+
+    return deliver if decode else None

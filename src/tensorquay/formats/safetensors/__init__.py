@@ -1,0 +1,1 @@
+"""The safetensors format, with our checksums and structure in its metadata."""

@@ -1,0 +1,133 @@
+"""The standard part of a safetensors header: parsing it, and holding it to the file's size."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from tensorquay.formats import strict_json
+from tensorquay.formats.dtypes import MAX_RANK, DType, Shape
+from tensorquay.text import quote
+
+MAX_HEADER_SIZE = 100_000_000
+METADATA = "__metadata__"
+
+DTYPES: dict[str, DType] = {
+    code: np.dtype(kind)
+    for code, kind in {
+        "BOOL": np.bool_,
+        "U8": np.uint8,
+        "I8": np.int8,
+        "U16": np.uint16,
+        "I16": np.int16,
+        "U32": np.uint32,
+        "I32": np.int32,
+        "U64": np.uint64,
+        "I64": np.int64,
+        "F16": np.float16,
+        "F32": np.float32,
+        "F64": np.float64,
+        "C64": np.complex64,
+        "BF16": ml_dtypes.bfloat16,
+        "F8_E5M2": ml_dtypes.float8_e5m2,
+        "F8_E4M3": ml_dtypes.float8_e4m3fn,
+        "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+        "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+        "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+        "F4": ml_dtypes.float4_e2m1fn,
+        "F6_E2M3": ml_dtypes.float6_e2m3fn,
+        "F6_E3M2": ml_dtypes.float6_e3m2fn,
+    }.items()
+}
+PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+"""The types that take less than a byte in a file. In memory they take one."""
+
+
+class Entry(NamedTuple):
+    """One tensor of a header. Offsets count from the end of the header."""
+
+    name: str
+    code: str
+    shape: Shape
+    begin: int
+    end: int
+
+
+def parse(data: bytes, data_size: int) -> tuple[list[Entry], dict[str, str]]:
+    """The tensors and the metadata of a header that has `data_size` bytes after it.
+
+    Raises `ValueError` with the cause, or `EOFError` if the file is only too short.
+    """
+    try:
+        header = strict_json.parse(data.decode())
+    except UnicodeDecodeError:
+        raise ValueError("its header is not UTF-8") from None
+    except ValueError as cause:
+        raise ValueError(f"its header {cause}") from None
+    if not isinstance(header, dict):
+        raise ValueError("its header is not a JSON object")
+    metadata = header.pop(METADATA, None)
+    if metadata is None:
+        metadata = {}
+    if not isinstance(metadata, dict) or not all(type(v) is str for v in metadata.values()):
+        raise ValueError(f"its {METADATA} does not map strings to strings")
+    entries = []
+    layouts: dict[tuple[Any, ...], tuple[Shape, int]] = {}  # most tensors share a few
+    for name, fields in header.items():
+        try:
+            code, shape, (begin, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
+            key = (code, *shape)
+            layout = layouts.get(key)
+        except (KeyError, TypeError, ValueError):
+            raise ValueError(
+                f"tensor {quote(name)} needs a dtype, a shape and two data_offsets"
+            ) from None
+        if layout is None or type(shape) is not list:
+            layout = layouts[key] = _layout(name, code, shape)
+        if type(begin) is not int or type(end) is not int or end - begin != layout[1]:
+            raise ValueError(
+                f"tensor {quote(name)} is {code}{shape}, which takes {layout[1]} bytes, "
+                f"but its data_offsets are {quote([begin, end])}"
+            )
+        entries.append(Entry(name, code, layout[0], begin, end))
+    _check_coverage(entries, data_size)
+    return entries, metadata
+
+
+def _layout(name: str, code: Any, shape: Any) -> tuple[Shape, int]:
+    if code not in DTYPES:
+        raise ValueError(f"tensor {quote(name)} has the unknown dtype {quote(code)}")
+    if type(shape) is not list or not all(type(n) is int and n >= 0 for n in shape):
+        raise ValueError(f"tensor {quote(name)} has the invalid shape {quote(shape)}")
+    if len(shape) > MAX_RANK:
+        raise ValueError(f"tensor {quote(name)} has rank {len(shape)}; the limit is {MAX_RANK}")
+    if math.prod(filter(None, shape)) * DTYPES[code].itemsize >= 2**63:
+        raise ValueError(f"tensor {quote(name)} has the impossible shape {quote(shape)}")
+    size, bits = divmod(math.prod(shape) * PACKED_BITS.get(code, 8 * DTYPES[code].itemsize), 8)
+    if bits:
+        raise ValueError(f"tensor {quote(name)} is {code}{shape}, which ends inside a byte")
+    return tuple(shape), size
+
+
+def _check_coverage(entries: list[Entry], data_size: int) -> None:
+    ordered = sorted(entries, key=lambda entry: entry[3:])
+    position = 0
+    for entry in ordered:
+        if entry.begin != position:
+            fault = "leaves a hole before it" if entry.begin > position else "overlaps other data"
+            raise ValueError(
+                f"tensor {quote(entry.name)} {fault}: it begins at {quote(entry.begin)}, "
+                f"not {position}"
+            )
+        position = entry.end
+    if position < data_size:
+        raise ValueError(f"it has {data_size - position} bytes after its last tensor")
+    if position > data_size:
+        cut = next(entry for entry in ordered if entry.end > data_size)
+        raise EOFError(
+            f"its header promises {position} bytes of tensors and {data_size} are there; "
+            f"tensor {quote(cut.name)} is the first that is incomplete"
+        )

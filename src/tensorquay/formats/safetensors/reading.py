@@ -1,0 +1,92 @@
+"""Describing a safetensors file."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+
+import numpy as np
+
+from tensorquay import errors
+from tensorquay.checksums import CRC32C
+from tensorquay.formats.description import Catalog, Extent, Piece, Source, StoredTensor
+from tensorquay.formats.dtypes import Array
+from tensorquay.formats.safetensors import header, records
+from tensorquay.text import quote
+
+
+def recognises(head: bytes) -> bool:
+    """Whether a file that starts with `head` is meant to be safetensors."""
+    return head[4:8] == bytes(4) and head[8:].lstrip()[:1] == b"{"
+
+
+def open_file(source: Source, verify: bool) -> Catalog:
+    """Reads and validates the header. No tensor data is touched."""
+    file = source.file
+    length = int.from_bytes(file.read(0, 8), "little")
+    try:
+        if length > header.MAX_HEADER_SIZE:
+            raise ValueError(
+                f"its header claims {length} bytes; the limit is {header.MAX_HEADER_SIZE}"
+            )
+        if 8 + length > file.size:
+            raise EOFError(f"its header alone needs {8 + length} bytes, and it has {file.size}")
+        text = file.read(8, length)
+        entries, metadata = header.parse(text, file.size - 8 - length)
+        ours = _records(file.uri, metadata, entries, verify)
+    except errors.Error:
+        raise
+    except EOFError as cause:
+        raise errors.DataLossError(
+            f"{file.uri} is truncated, as by a download or a copy that did not finish: {cause}"
+        ) from None
+    except ValueError as cause:
+        raise errors.DataLossError(f"{file.uri} is damaged: {cause}") from None
+
+    base, chunk_size, checksums = 8 + length, ours.chunk_size, ours.checksums
+    crc = CRC32C if ours.header_checksum else None
+    tensors = {}
+    for entry in entries:
+        name, code, shape, begin, end = entry
+        extent = Extent(source, base + begin, end - begin, crc, chunk_size, checksums.get(name, ()))
+        piece = Piece(extent, shape)
+        if code in header.PACKED_BITS:
+            piece = piece._replace(decode=functools.partial(_unpack, file.uri, entry))
+        framework = ours.frameworks.get(name, ours.framework)
+        tensors[name] = StoredTensor(name, header.DTYPES[code], shape, (piece,), framework)
+    for name, first in ours.ties.items():
+        tensors.setdefault(name, tensors[first]._replace(name=name))
+    return Catalog(
+        file.uri,
+        "safetensors",
+        tensors,
+        [source],
+        metadata=ours.metadata,
+        structure=ours.structure,
+        ties=ours.ties,
+        header_checksum=ours.header_checksum,
+    )
+
+
+def _records(
+    uri: str, metadata: dict[str, str], entries: list[header.Entry], verify: bool
+) -> records.Records:
+    try:
+        return records.read(uri, metadata, entries)
+    except ValueError as cause:
+        if verify:
+            raise ValueError(
+                f"{cause}. If another tool changed it on purpose, verify=False reads its tensors"
+            ) from None
+        warnings.warn(f"reading {uri} as a flat dict of NumPy arrays: {cause}", stacklevel=2)
+        return records.Records(records.user_metadata(metadata))
+
+
+def _unpack(uri: str, entry: header.Entry, data: Array) -> Array:
+    if entry.code != "F4":
+        raise errors.UnimplementedError(
+            f"cannot read tensor {quote(entry.name)} of {uri}: safetensors does not say how "
+            f"{entry.code} is packed; leave it out with keys="
+        )
+    nibbles = np.stack([data & 0xF, data >> 4], axis=-1)
+    return nibbles.view(header.DTYPES["F4"]).reshape(entry.shape)

@@ -1,0 +1,178 @@
+"""What we add to a safetensors header, all of it under ``tensorquay.`` in the metadata."""
+
+from __future__ import annotations
+
+import struct
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensorquay import errors
+from tensorquay.formats import strict_json, structure_json
+from tensorquay.formats.description import MAX_CHUNK_SIZE
+from tensorquay.formats.safetensors.header import Entry
+from tensorquay.formats.structure import Structure
+from tensorquay.text import listing, quote
+
+VERSION = 1
+CHUNK_SIZE = 1 << 20  # a small slice costs a megabyte or two; the header, 8 bytes a megabyte
+
+PREFIX = "tensorquay."
+HEADER_CHECKSUM = PREFIX + "header_crc32c"
+_VERSION = PREFIX + "version"
+_CHUNK_SIZE = PREFIX + "chunk_size"
+_CHECKSUMS = PREFIX + "crc32c"
+_FRAMEWORK = PREFIX + "framework"
+_FRAMEWORKS = PREFIX + "frameworks"
+_STRUCTURE = PREFIX + "structure"
+_TIES = PREFIX + "ties"
+_ADDED = PREFIX + "added"
+
+
+@dataclass(frozen=True)
+class Records:
+    """The metadata of a header, understood. The defaults describe another writer's file."""
+
+    metadata: Mapping[str, str]
+    checksums: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    chunk_size: int = 0
+    framework: str = "numpy"
+    frameworks: Mapping[str, str] = field(default_factory=dict)
+    """The tensors that are not of `framework`."""
+    structure: Structure | None = None
+    ties: Mapping[str, str] = field(default_factory=dict)
+    header_checksum: str | None = None
+
+
+def check_metadata(metadata: Mapping[str, str]) -> None:
+    """Refuses user metadata that a safetensors file cannot hold."""
+    if not isinstance(metadata, Mapping):
+        raise errors.InvalidTypeError(f"metadata must be a dict, not {type(metadata).__name__}")
+    for key, value in metadata.items():
+        if not isinstance(key, str) or not isinstance(value, str):
+            raise errors.InvalidTypeError(
+                f"metadata maps strings to strings, not {quote(key)} to {quote(value)}"
+            )
+        if key.startswith(PREFIX):
+            raise errors.InvalidArgumentError(f"the metadata key {quote(key)} is reserved")
+        try:
+            (key + value).encode()
+        except UnicodeEncodeError:
+            raise errors.InvalidArgumentError(f"metadata {quote(key)} is not Unicode") from None
+
+
+def describe(
+    metadata: Mapping[str, str],
+    frameworks: Mapping[str, str],
+    structure: Structure | None,
+    ties: Mapping[str, str],
+) -> dict[str, str]:
+    """All of a header's metadata but the checksums."""
+    stored = dict(sorted(metadata.items()))
+    stored.update({_VERSION: str(VERSION), _CHUNK_SIZE: str(CHUNK_SIZE)})
+    if "format" not in stored:  # Hugging Face loaders want this key once there is any metadata
+        stored.update({"format": "pt", _ADDED: "format"})
+    counts = Counter(frameworks.values())
+    stored[_FRAMEWORK] = usual = max(counts, key=counts.__getitem__, default="numpy")
+    if len(counts) > 1:
+        others = {name: kind for name, kind in frameworks.items() if kind != usual}
+        stored[_FRAMEWORKS] = strict_json.compact(others)
+    if structure:
+        stored[_STRUCTURE] = strict_json.compact(structure_json.encode(structure))
+    if ties:
+        stored[_TIES] = strict_json.compact(ties)
+    return stored
+
+
+def unsealed(stored: Mapping[str, str], entries: Iterable[Entry]) -> dict[str, str]:
+    """What `seal` will return, to the length, before any checksum is known."""
+    chunks = sum(-((entry.begin - entry.end) // CHUNK_SIZE) for entry in entries)
+    return {**stored, _CHECKSUMS: "0" * 8 * chunks, HEADER_CHECKSUM: "0" * 8}
+
+
+def seal(
+    stored: Mapping[str, str], entries: Iterable[Entry], checksums: Mapping[str, Sequence[int]]
+) -> dict[str, str]:
+    """`stored`, with the checksums of the data and then that of the header."""
+    ordered = sorted(entries)
+    values = [value for entry in ordered for value in checksums[entry.name]]
+    sealed = {**stored, _CHECKSUMS: struct.pack(f">{len(values)}I", *values).hex()}
+    return {**sealed, HEADER_CHECKSUM: _header_checksum(sealed, ordered)}
+
+
+def read(uri: str, stored: Mapping[str, str], entries: Sequence[Entry]) -> Records:
+    """Interprets a header's metadata. Raises `ValueError` if it is ours and does not add up."""
+    user = user_metadata(stored)
+    if len(user) == len(stored):
+        return Records(user)
+    version = stored.get(_VERSION, "")
+    check_version(uri, int(version) if version.isdecimal() and len(version) < 9 else version)
+    ordered = sorted(entries)
+    if stored.get(HEADER_CHECKSUM) != _header_checksum(stored, ordered):
+        raise ValueError("its header does not match the header's checksum")
+    try:
+        chunk_size = int(stored[_CHUNK_SIZE])
+        packed = bytes.fromhex(stored[_CHECKSUMS])
+        frameworks = string_map(strict_json.parse(stored.get(_FRAMEWORKS, "{}")))
+        ties = string_map(strict_json.parse(stored.get(_TIES, "{}")))
+        structure = None
+        if _STRUCTURE in stored:
+            structure = structure_json.decode(strict_json.parse(stored[_STRUCTURE]))
+    except (KeyError, ValueError) as cause:
+        raise ValueError(f"its tensorquay metadata is malformed: {cause}") from None
+    if not 0 < chunk_size <= MAX_CHUNK_SIZE:
+        raise ValueError(f"its checksum chunks have the impossible size {quote(chunk_size)}")
+    values = struct.unpack_from(f">{len(packed) // 4}I", packed)
+    checksums, position = {}, 0
+    for name, _, _, begin, end in ordered:
+        first, position = position, position - (begin - end) // chunk_size
+        checksums[name] = values[first:position]
+    if 4 * position != len(packed):
+        raise ValueError(f"it has {len(values)} checksums, and its tensors need {position}")
+    check_names(checksums, structure, ties)
+    if stored.get(_ADDED) == "format":
+        user.pop("format", None)
+    framework = stored.get(_FRAMEWORK, "numpy")
+    return Records(
+        user, checksums, chunk_size, framework, frameworks, structure, ties, stored[HEADER_CHECKSUM]
+    )
+
+
+def user_metadata(stored: Mapping[str, str]) -> dict[str, str]:
+    """`stored` without our keys."""
+    return {key: value for key, value in stored.items() if not key.startswith(PREFIX)}
+
+
+def check_version(uri: str, version: object) -> None:
+    """Refuses a format version that this release cannot read."""
+    if type(version) is not int or version < 1:
+        raise ValueError(f"its format version is {quote(version)}")
+    if version > VERSION:
+        raise errors.UnimplementedError(
+            f"{uri} has format version {version}, and this tensorquay reads up to {VERSION}; "
+            "upgrade tensorquay"
+        )
+
+
+def check_names(
+    stored: Mapping[str, object], structure: Structure | None, ties: Mapping[str, str]
+) -> None:
+    """Raises `ValueError` unless the structure and the ties name exactly the stored tensors."""
+    if broken := [name for name, first in ties.items() if first not in stored or first in ties]:
+        raise ValueError(f"it ties {listing(broken)} to a tensor that it does not hold")
+    if structure and (odd := structure.leaves().keys() ^ (stored.keys() | ties.keys())):
+        raise ValueError(f"its structure and its tensors disagree about {listing(sorted(odd))}")
+
+
+def string_map(value: Any) -> dict[str, str]:
+    """`value`, which must be a JSON object of strings, or `ValueError`."""
+    if not isinstance(value, dict) or not all(type(item) is str for item in value.values()):
+        raise ValueError(f"{quote(value, 60)} does not map strings to strings")
+    return value
+
+
+def _header_checksum(stored: Mapping[str, str], ordered: Sequence[Entry]) -> str:
+    """Covers what the header means, not its spelling, so another tool may lay the file out anew."""
+    metadata = {key: value for key, value in stored.items() if key != HEADER_CHECKSUM}
+    return strict_json.checksum([metadata, [entry[:3] for entry in ordered]])

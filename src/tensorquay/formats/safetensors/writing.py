@@ -1,0 +1,180 @@
+"""Writing one safetensors file, checksummed on the way out."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from json.encoder import encode_basestring
+from typing import NamedTuple
+
+from tensorquay import errors, metrics
+from tensorquay.checksums import CRC32C
+from tensorquay.filesystems import FileSystem, WritableFile, WriteOptions
+from tensorquay.formats import strict_json
+from tensorquay.formats.contents import Contents, OutgoingTensor, SaveOptions
+from tensorquay.formats.dtypes import MAX_RANK
+from tensorquay.formats.safetensors import header, records
+from tensorquay.formats.safetensors.records import CHUNK_SIZE
+from tensorquay.progress import Advance
+from tensorquay.text import listing
+
+_CODES = {dtype: code for code, dtype in header.DTYPES.items() if code not in header.PACKED_BITS}
+_BATCH_SIZE = 2 << 20  # written while the checksum has left it in the CPU's cache
+
+
+class Written(NamedTuple):
+    """What identifies a file that was written."""
+
+    size: int
+    header_checksum: str
+
+
+def check(contents: Contents) -> None:
+    """Refuses what safetensors cannot hold."""
+    records.check_metadata(contents.metadata)
+    if refused := [t for t in contents.tensors if t.dtype not in _CODES]:
+        kinds = ", ".join(sorted({str(tensor.dtype) for tensor in refused}))
+        raise errors.InvalidTypeError(
+            f"cannot store {kinds} in safetensors: {listing([tensor.name for tensor in refused])}"
+        )
+    if deep := [tensor.name for tensor in contents.tensors if len(tensor.shape) > MAX_RANK]:
+        raise errors.InvalidArgumentError(f"the rank of {listing(deep)} is over {MAX_RANK}")
+    if any(tensor.name == header.METADATA for tensor in contents.tensors):
+        raise errors.InvalidArgumentError(f"safetensors reserves the name {header.METADATA!r}")
+
+
+def distinct_tensors(contents: Contents) -> Sequence[OutgoingTensor]:
+    """The tensors whose data is stored.
+
+    Other readers use a flat dict by name, so there every tied name has its own copy. They cannot
+    rebuild nested state anyway, so there one copy serves.
+    """
+    if contents.ties and contents.structure and not contents.structure.is_flat:
+        return [tensor for tensor in contents.tensors if tensor.name not in contents.ties]
+    return contents.tensors
+
+
+def write_file(
+    filesystem: FileSystem, uri: str, contents: Contents, options: SaveOptions
+) -> Written:
+    """Writes `contents`, which `check` has passed, atomically."""
+    tensors = distinct_tensors(contents)
+    ordered = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)  # so that all are aligned
+    placed, data_size = {}, 0
+    for tensor in ordered:
+        begin, data_size = data_size, data_size + tensor.nbytes
+        code = _CODES[tensor.dtype]
+        placed[tensor.name] = header.Entry(tensor.name, code, tensor.shape, begin, data_size)
+    entries = [placed[tensor.name] for tensor in tensors]
+    frameworks = {tensor.name: tensor.framework for tensor in tensors}
+    stored = records.describe(contents.metadata, frameworks, contents.structure, contents.ties)
+    table = _table(entries)
+    head_size = len(_head(records.unsealed(stored, entries), table))
+    if head_size - 8 > header.MAX_HEADER_SIZE:
+        raise errors.InvalidArgumentError(
+            f"cannot write {uri}: its header would take {head_size - 8} bytes, and the limit is "
+            f"{header.MAX_HEADER_SIZE}; keep large values in tensors, or save to a directory"
+        )
+
+    size = head_size + data_size
+
+    def stream(send: _Send) -> dict[str, list[int]]:
+        contents.announce(list(placed))
+        return _stream(ordered, send)
+
+    with _open(filesystem, uri, options, size, head_size) as writer:
+        send = _sender(writer, options.advance)
+        if writer.options.head:
+            sealed = records.seal(stored, entries, stream(send))
+            writer.write_head(_head(sealed, table))
+        else:
+            checksums = stream(lambda buffers, stable: None)
+            sealed = records.seal(stored, entries, checksums)
+            writer.append(_head(sealed, table))
+            again = stream(send)
+            if changed := [name for name in checksums if checksums[name] != again[name]]:
+                raise errors.AbortedError(
+                    f"{uri} was not written: {listing(changed)} changed during the save"
+                )
+    return Written(size, sealed[records.HEADER_CHECKSUM])
+
+
+def _open(
+    filesystem: FileSystem, uri: str, options: SaveOptions, size: int, head_size: int
+) -> WritableFile:
+    def reserving(head: int) -> WritableFile:
+        return filesystem.open_write(
+            uri,
+            WriteOptions(
+                exclusive=not options.overwrite, durable=options.durable, size=size, head=head
+            ),
+        )
+
+    if filesystem.capabilities.reserve_head:
+        with contextlib.suppress(errors.UnimplementedError):  # a pipe, say
+            return reserving(head_size)
+    return reserving(0)
+
+
+def _table(entries: Iterable[header.Entry]) -> str:
+    """The tensors' part of the header's JSON, each with a comma before it."""
+    layouts: dict[tuple[object, ...], str] = {}
+    parts = []
+    for name, code, shape, begin, end in entries:
+        layout = layouts.get((code, shape))
+        if layout is None:
+            layout = layouts[code, shape] = f'"dtype":"{code}","shape":{strict_json.compact(shape)}'
+        parts.append(f',{encode_basestring(name)}:{{{layout},"data_offsets":[{begin},{end}]}}')
+    return "".join(parts)
+
+
+def _head(metadata: Mapping[str, str], table: str) -> bytes:
+    text = f'{{"{header.METADATA}":{strict_json.compact(metadata)}{table}}}'.encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+_Send = Callable[[list[memoryview], bool], None]
+"""Takes the next buffers, and whether they will stay unchanged."""
+
+
+def _sender(writer: WritableFile, advance: Advance) -> _Send:
+    def send(buffers: list[memoryview], stable: bool) -> None:
+        if stable:
+            writer.lend(buffers)
+        else:
+            for buffer in buffers:
+                writer.append(buffer)
+        count = sum(map(len, buffers))
+        metrics.TENSOR_BYTES.add(count, direction="write")
+        advance(count)
+
+    return send
+
+
+def _stream(tensors: Sequence[OutgoingTensor], send: _Send) -> dict[str, list[int]]:
+    """Sends every tensor's bytes in batches, and returns the checksums of each one's chunks."""
+    update = CRC32C.update
+    checksums: dict[str, list[int]] = {}
+    batch: list[memoryview] = []
+    batched = 0
+    for tensor in tensors:
+        values = checksums[tensor.name] = []
+        room = 0  # in the chunk whose checksum is values[-1]
+        for buffer in tensor.buffers():
+            at = 0
+            while at < len(buffer):
+                if not room:
+                    values.append(0)
+                    room = CHUNK_SIZE
+                part = buffer[at : at + room]
+                values[-1] = update(part, values[-1])
+                at += len(part)
+                room -= len(part)
+                batch.append(part)
+                batched += len(part)
+                if batched >= _BATCH_SIZE or (tensor.reuses_blocks and at == len(buffer)):
+                    send(batch, not tensor.reuses_blocks)
+                    batch, batched = [], 0
+    send(batch, True)
+    return checksums

@@ -1,0 +1,61 @@
+"""What saving and loading need to know about a kind of array."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Hashable
+from typing import Any
+
+from tensorquay.formats.contents import OutgoingTensor
+from tensorquay.formats.dtypes import Array, DType, Shape
+
+
+class Adapter(abc.ABC):
+    """Moves one framework's arrays to and from NumPy, without a copy wherever memory allows.
+
+    An `InvalidArgumentError` from here gives only the cause; the caller says which tensor it was.
+    """
+
+    name: str
+    mutable: bool = True
+    """Whether `assign` works in place."""
+
+    @abc.abstractmethod
+    def describe(self, value: Any) -> tuple[DType, Shape]:
+        """The dtype and shape of `value`, or an error if it has no dense data to store."""
+
+    @abc.abstractmethod
+    def outgoing(self, name: str, value: Any) -> OutgoingTensor:
+        """The logical values of `value`, for a writer. `value` is not changed."""
+
+    @abc.abstractmethod
+    def wrap(self, array: Array, device: Any = None, kind: str = "") -> Any:
+        """`array`, which the caller gives up, as this framework's array on `device`.
+
+        `kind` is the `OutgoingTensor.framework` that it was saved with.
+        """
+
+    @abc.abstractmethod
+    def assign(self, value: Any, array: Array) -> Any:
+        """Gives `value` the content of `array`: in place, or else as a new array like it."""
+
+    def check(self, dtype: DType, device: Any = None) -> None:  # noqa: B027 (optional hook)
+        """Raises unless `wrap` can give `dtype` on `device` with its values unchanged."""
+
+    def shares_memory(self, device: Any = None) -> bool:
+        """Whether `wrap` gives a view, so that the array can still be filled afterwards."""
+        return False
+
+    def destination(self, value: Any) -> Array | None:
+        """The memory of `value`, to be filled directly; None if it takes an `assign`.
+
+        It raises if `value` cannot be filled at all, and is called before anything is written.
+        """
+        return None
+
+    def filled(self, value: Any) -> None:  # noqa: B027 (optional hook)
+        """Notes that the `destination` of `value` has been written to."""
+
+    def identity(self, value: Any) -> Hashable:
+        """Equal for two values exactly when they are one tensor, as tied weights are."""
+        return id(value)

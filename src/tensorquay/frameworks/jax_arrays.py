@@ -1,0 +1,89 @@
+"""JAX arrays, typed PRNG keys among them. Importing this module imports JAX."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from tensorquay import errors
+from tensorquay.formats.contents import OutgoingTensor
+from tensorquay.formats.dtypes import Array, DType, Shape
+from tensorquay.frameworks.adapter import Adapter
+from tensorquay.text import quote
+
+_KEY = "jax.key."  # then the generator's name; the key's data is stored as uint32
+
+
+class JaxAdapter(Adapter):
+    name = "jax"
+    mutable = False
+
+    def describe(self, value: Any) -> tuple[DType, Shape]:
+        if isinstance(value, jax.core.Tracer):
+            raise errors.InvalidTypeError("it is being traced, so it has no data yet")
+        if value.is_deleted():
+            raise errors.InvalidArgumentError("its buffer has been deleted or donated")
+        data = _data(value)
+        return np.dtype(data.dtype), tuple(data.shape)
+
+    def outgoing(self, name: str, value: Any) -> OutgoingTensor:
+        dtype, shape = self.describe(value)
+        if not (value.is_fully_addressable or value.is_fully_replicated):
+            raise errors.InvalidArgumentError(
+                "other processes hold part of it; save it with a CheckpointManager"
+            )
+        kind = f"{_KEY}{jax.random.key_impl(value)}" if _is_key(value) else self.name
+        data = _data(value)
+        if len(data.devices()) == 1 and next(iter(data.devices())).platform == "cpu":
+            return OutgoingTensor(name, dtype, shape, np.asarray(data), kind)
+        # JAX keeps the host copy for as long as the array lives, so convert a passing copy.
+        return OutgoingTensor(name, dtype, shape, lambda: [np.asarray(data.copy())], kind)
+
+    def check(self, dtype: DType, device: Any = None) -> None:
+        if dtype.kind in "OSU":
+            raise errors.InvalidTypeError("JAX has no strings; load it with framework='numpy'")
+        if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+            raise errors.InvalidArgumentError(
+                f"JAX would narrow {dtype} to 32 bits; set jax_enable_x64, "
+                "or load it with framework='numpy'"
+            )
+        _placement(device)
+
+    def wrap(self, array: Array, device: Any = None, kind: str = "") -> Any:
+        value = jax.device_put(array, _placement(device))
+        if not kind.startswith(_KEY):
+            return value
+        try:
+            return jax.random.wrap_key_data(value, impl=kind.removeprefix(_KEY))
+        except (ValueError, TypeError) as cause:
+            raise errors.InvalidArgumentError(f"it is no {quote(kind)}: {cause}") from None
+
+    def assign(self, value: Any, array: Array) -> Any:
+        if _is_key(value):
+            keys = jax.random.wrap_key_data(array, impl=jax.random.key_impl(value))
+            return jax.device_put(keys, value.sharding)
+        return jax.device_put(array, value.sharding if value.committed else None)
+
+
+def _is_key(value: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
+
+
+def _data(value: Any) -> Any:
+    return jax.random.key_data(value) if _is_key(value) else value
+
+
+def _placement(device: Any) -> Any:
+    """A device or a sharding as it is, and "cpu" or "gpu:1" as the device that it names."""
+    if not isinstance(device, str):
+        return device
+    platform, _, number = device.partition(":")
+    try:
+        return jax.local_devices(backend=platform)[int(number or 0)]
+    except (RuntimeError, IndexError, ValueError) as cause:
+        raise errors.InvalidArgumentError(f"JAX cannot use {device!r}: {cause}") from None
+
+
+ADAPTER = JaxAdapter()

@@ -1,0 +1,54 @@
+"""Finding the adapter for a value, or for a framework's name."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import sys
+from typing import Any
+
+import numpy as np
+
+from tensorquay import errors
+from tensorquay.frameworks.adapter import Adapter
+from tensorquay.frameworks.numpy_arrays import NumpyAdapter, StreamedAdapter
+
+FRAMEWORKS = ("numpy", "torch", "jax")
+
+_OPTIONAL = {"torch": ("torch_tensors", "Tensor"), "jax": ("jax_arrays", "Array")}
+_NUMPY = NumpyAdapter()
+_STREAMED = StreamedAdapter()
+
+
+def adapter_for(value: Any) -> Adapter | None:
+    """The adapter that handles `value`, or None if it is not a tensor."""
+    if isinstance(value, np.ndarray):
+        return _NUMPY
+    for name, (_, class_name) in _OPTIONAL.items():
+        kind = getattr(sys.modules.get(name), class_name, None)
+        if kind and isinstance(value, kind):
+            return adapter_named(name)
+    return _STREAMED if hasattr(type(value), "__tensorquay_blocks__") else None
+
+
+@functools.cache
+def adapter_named(name: str) -> Adapter:
+    """The adapter of one of `FRAMEWORKS`, which this imports."""
+    if name == "numpy":
+        return _NUMPY
+    if name not in _OPTIONAL:
+        raise errors.InvalidArgumentError(
+            f"framework must be one of {', '.join(map(repr, FRAMEWORKS))}, not {name!r}"
+        )
+    if not is_installed(name):
+        raise errors.UnimplementedError(f"{name} is not installed; run: pip install {name}")
+    adapter: Adapter = importlib.import_module(f"{__package__}.{_OPTIONAL[name][0]}").ADAPTER
+    return adapter
+
+
+def is_installed(name: str) -> bool:
+    """Whether `name` is one of `FRAMEWORKS` and can be imported."""
+    if name in sys.modules:
+        return name in FRAMEWORKS and sys.modules[name] is not None
+    return name in FRAMEWORKS and importlib.util.find_spec(name) is not None

@@ -1,0 +1,135 @@
+"""torch tensors. Importing this module imports torch."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from tensorquay import errors
+from tensorquay.formats.contents import OutgoingTensor
+from tensorquay.formats.dtypes import Array, DType, Shape
+from tensorquay.frameworks.adapter import Adapter
+
+_BLOCK_SIZE = 8 << 20  # the most that one step of bringing a tensor to the host copies
+
+_SHARED = (
+    *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+)
+# NumPy knows these only through ml_dtypes, so they cross as integers of the same width.
+_NARROW = (
+    *("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz"),
+    *("float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+)
+_TO_NUMPY: dict[Any, DType] = {
+    getattr(torch, name): np.dtype(getattr(ml_dtypes, name) if name in _NARROW else name)
+    for name in (*_SHARED, *_NARROW)
+    if hasattr(torch, name)
+}
+_TO_TORCH = {dtype: theirs for theirs, dtype in _TO_NUMPY.items()}
+_CARRIERS: dict[DType, DType] = {
+    dtype: np.dtype(f"i{dtype.itemsize}") for dtype in _TO_TORCH if dtype.name in _NARROW
+}
+
+
+class TorchAdapter(Adapter):
+    name = "torch"
+
+    def describe(self, value: Any) -> tuple[DType, Shape]:
+        if value.layout is not torch.strided or value.is_nested:
+            raise errors.InvalidTypeError("it is a sparse or nested tensor; make it dense")
+        if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise errors.InvalidTypeError(
+                f"a {type(value).__name__} keeps its data elsewhere; make it a plain tensor"
+            )
+        if value.is_meta:
+            raise errors.InvalidArgumentError("it is on the meta device, so it has no data")
+        if value.dtype not in _TO_NUMPY:
+            raise errors.InvalidTypeError(f"{value.dtype} is not supported")
+        return _TO_NUMPY[value.dtype], tuple(value.shape)
+
+    def outgoing(self, name: str, value: Any) -> OutgoingTensor:
+        dtype, shape = self.describe(value)
+        if _is_plain_memory(value):
+            return OutgoingTensor(name, dtype, shape, as_numpy(value), self.name)
+        return OutgoingTensor(name, dtype, shape, lambda: _host_blocks(value.detach()), self.name)
+
+    def check(self, dtype: DType, device: Any = None) -> None:
+        if dtype not in _TO_TORCH:
+            raise errors.InvalidTypeError(f"torch has no {dtype}; load it with framework='numpy'")
+        if device is not None:
+            try:
+                torch.empty(0, device=device)
+            except (RuntimeError, AssertionError, TypeError) as cause:
+                raise errors.InvalidArgumentError(f"torch cannot use {device!r}: {cause}") from None
+
+    def wrap(self, array: Array, device: Any = None, kind: str = "") -> Any:
+        if not array.size:
+            return torch.empty(array.shape, dtype=_TO_TORCH[array.dtype], device=device or "cpu")
+        if (carrier := _CARRIERS.get(array.dtype)) is not None:
+            tensor = torch.from_numpy(array.view(carrier)).view(_TO_TORCH[array.dtype])
+        else:
+            tensor = torch.from_numpy(array)
+        return tensor if device is None else tensor.to(device)
+
+    def shares_memory(self, device: Any = None) -> bool:
+        return device is None or str(device) == "cpu"
+
+    def destination(self, value: Any) -> Array | None:
+        axes = zip(value.shape, value.stride(), strict=True)
+        if value.numel() and any(length > 1 and not stride for length, stride in axes):
+            raise errors.InvalidArgumentError("it is expanded, so its elements share memory")
+        return as_numpy(value) if _is_plain_memory(value) else None
+
+    def filled(self, value: Any) -> None:
+        if not value.is_inference():  # so that autograd notices, as it would after copy_
+            torch.autograd.graph.increment_version(value)
+
+    def assign(self, value: Any, array: Array) -> Any:
+        with torch.inference_mode() if value.is_inference() else torch.no_grad():
+            return value.copy_(self.wrap(array))
+
+    def identity(self, value: Any) -> Hashable:
+        if not value.numel():
+            return id(value)
+        # state_dict() makes a new object for each name, so only the memory tells.
+        return (
+            value.data_ptr(),
+            value.device,
+            value.dtype,
+            value.shape,
+            value.stride(),
+            value.is_conj(),
+            value.is_neg(),
+        )
+
+
+def as_numpy(tensor: Any) -> Array:
+    """A view of a CPU tensor's memory."""
+    dtype = _TO_NUMPY[tensor.dtype]
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if (carrier := _CARRIERS.get(dtype)) is None:
+        return np.asarray(tensor.numpy())
+    return np.asarray(tensor.view(_TO_TORCH[carrier]).numpy()).view(dtype)
+
+
+def _is_plain_memory(tensor: Any) -> bool:
+    return bool(tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg())
+
+
+def _host_blocks(tensor: Any) -> Iterator[Array]:
+    if tensor.nbytes <= _BLOCK_SIZE:
+        yield as_numpy(tensor.cpu().resolve_conj().resolve_neg())
+    elif len(tensor) == 1:
+        yield from _host_blocks(tensor[0])
+    else:
+        for rows in tensor.split(max(_BLOCK_SIZE * len(tensor) // tensor.nbytes, 1)):
+            yield from _host_blocks(rows)
+
+
+ADAPTER = TorchAdapter()
