@@ -16,6 +16,7 @@ Fetch = Callable[[int, Sequence[memoryview]], int]
 
 _STREAK = 3  # a buffered file splits one read in two, so two in a row prove nothing
 _GROWTH = 4  # the window over the bytes read in order: it is full after four round trips
+_MAX_SPLIT = 8  # an eighth of a backend's favourite request still outlasts the round trip
 _MIN_REQUEST_BLOCKS = 8  # a smaller readahead request is all latency
 
 
@@ -63,7 +64,7 @@ class BlockReader:
         block_size = self._block_size
         if 0 <= offset - self._run_end < block_size:
             self._run_reads += 1
-            if end > self._review_at and self._run_reads >= _STREAK:
+            if end > self._review_at and self._run_reads > 1:
                 self._read_ahead(offset, end)
         else:
             self._run_start, self._run_reads = offset, 1
@@ -91,8 +92,13 @@ class BlockReader:
         self._reads_ahead = False
         self.cache.end_stream(self._stream)
 
+    def _share(self, length: int) -> int:
+        """The request size that spreads a read over the connections, within reason."""
+        even = -(-length // self._concurrency)
+        return min(max(even, self._request_size // _MAX_SPLIT, 1), self._request_size)
+
     def _bypass(self, offset: int, buffer: memoryview) -> int:
-        step = self._request_size
+        step = self._share(len(buffer))
         counts = parallel_map(
             lambda at: self._fetch(offset + at, [buffer[at : at + step]]),
             range(0, len(buffer), step),
@@ -104,7 +110,8 @@ class BlockReader:
     def _assemble(self, offset: int, buffer: memoryview) -> int:
         size = self._block_size
         indices = range(offset // size, (offset + len(buffer) - 1) // size + 1)
-        found, claims = self.cache.gather(self._file, indices, self._longest)
+        longest = max(self._share(len(indices) * size) // size, 1)
+        found, claims = self.cache.gather(self._file, indices, longest)
         try:
             parallel_map(self._fulfil, claims, self._concurrency)
         finally:
@@ -152,9 +159,14 @@ class BlockReader:
         if first >= total:
             self._review_at = sys.maxsize
             return
+        # Asking makes this stream known to the others, a read before it takes its share.
+        allowance = self.cache.readahead_allowance(self._stream, end - offset)
+        if self._run_reads < _STREAK:
+            self._review_at = end
+            return
         window = min(
             _GROWTH * (end - self._run_start) // size,
-            self.cache.readahead_allowance(self._stream, end - offset) // size,
+            allowance // size,
             self._concurrency * self._longest,
         )
         if window < 1:

@@ -18,10 +18,15 @@ def _status(uri: str, *, follow: bool = True) -> os.stat_result | None:
     return None
 
 
-def open_stream(uri: str) -> io.FileIO | None:
-    """Opens `uri` if it is a pipe or a device, which can only be read in order."""
+def is_stream(uri: str) -> bool:
+    """Whether `uri` is a pipe or a device, which can only be read in order."""
     status = _status(uri)
-    if status is None or stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
+    return status is not None and stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFDIR)
+
+
+def open_stream(uri: str) -> io.FileIO | None:
+    """Opens `uri` if it is a stream."""
+    if not is_stream(uri):
         return None
     with system.reporting("read", uri):
         return io.FileIO(system.path_of(uri))

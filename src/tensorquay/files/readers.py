@@ -64,7 +64,7 @@ class _Cursor(io.RawIOBase):
         if whence == os.SEEK_CUR:
             position += self._position
         elif whence == os.SEEK_END:
-            position += self._size()
+            position += self.size()
         elif whence != os.SEEK_SET:
             raise errors.InvalidArgumentError(f"cannot seek in {self.name} with whence={whence}")
         if position < 0:
@@ -97,7 +97,7 @@ class _Cursor(io.RawIOBase):
         super().close()
         self.file.close()
 
-    def _size(self) -> int:
+    def size(self) -> int:
         return self.file.size if self._descriptor is None else os.fstat(self._descriptor).st_size
 
 
@@ -109,12 +109,16 @@ class BinaryReader(io.BufferedReader):
     """One version of a file. A pickle of it reads the same version from the same position."""
 
     def __init__(self, file: RandomAccessFile, buffer_size: int, position: int = 0) -> None:
-        super().__init__(_Cursor(file, position), buffer_size)
-        self.file = file
+        self._cursor = _Cursor(file, position)
         self._buffer_size = buffer_size
+        super().__init__(self._cursor, buffer_size)
+
+    def size(self) -> int:
+        """The offset of the end, found without moving there."""
+        return self._cursor.size()
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return type(self), (self.file, self._buffer_size, self.tell())
+        return type(self), (self._cursor.file, self._buffer_size, self.tell())
 
 
 class TextReader(io.TextIOWrapper):
