@@ -18,9 +18,10 @@ from tensorquay.filesystems.wrapper import FileSystemWrapper
 from tensorquay.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from tensorquay.filesystems.fsspec_adapter import FsspecFileSystem
     from tensorquay.filesystems.local import LocalFileSystem
     from tensorquay.filesystems.memory import MemoryFileSystem
-    from tensorquay.filesystems.s3 import S3FileSystem
+    from tensorquay.filesystems.s3 import RetryPolicy, S3FileSystem
 
 __all__ = [
     "Capabilities",
@@ -28,11 +29,13 @@ __all__ = [
     "FileStat",
     "FileSystem",
     "FileSystemWrapper",
+    "FsspecFileSystem",
     "LocalFileSystem",
     "MemoryFileSystem",
     "RandomAccessFile",
     "ReadOnlyMemoryRegion",
     "ReadOptions",
+    "RetryPolicy",
     "S3FileSystem",
     "StagedWrite",
     "WritableFile",
@@ -41,5 +44,10 @@ __all__ = [
 
 if not TYPE_CHECKING:
     __getattr__, __dir__ = lazy_exports(
-        __name__, LocalFileSystem="local", MemoryFileSystem="memory", S3FileSystem="s3"
+        __name__,
+        FsspecFileSystem="fsspec_adapter",
+        LocalFileSystem="local",
+        MemoryFileSystem="memory",
+        RetryPolicy="s3",
+        S3FileSystem="s3",
     )

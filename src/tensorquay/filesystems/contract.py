@@ -268,23 +268,32 @@ class FileSystem:
             return
         if self.canonical(target).startswith(self.canonical(source) + "/"):
             raise errors.InvalidArgumentError(f"cannot move {source} into itself, to {target}")
-        if not self.exists(target):
+        if links := [entry.name for entry in entries if entry.is_link]:
+            raise errors.FailedPreconditionError(
+                f"cannot move {source} by copying: it holds the symbolic links {listing(links)}"
+            )
+        files = [entry.name for entry in entries if not entry.stat.is_directory]
+        directories = [entry.name for entry in entries if entry.stat.is_directory]
+        if fresh := not self.exists(target):
             self.create_dir(target)
         elif any(True for _ in self.list_dir(target)):
             raise errors.FailedPreconditionError(f"cannot move {source}: {target} is not empty")
-        files = [entry.name for entry in entries if not entry.stat.is_directory]
-        directories = [entry.name for entry in entries if entry.stat.is_directory]
-        for name in directories:
-            self.create_dirs(uris.join(target, name))
-        parallel_map(
-            lambda name: self.copy_file(uris.join(source, name), uris.join(target, name)),
-            files,
-            self.capabilities.concurrency,
-        )
-        self.delete_files([uris.join(source, name) for name in files])
-        for directory in [*(uris.join(source, name) for name in reversed(directories)), source]:
-            with contextlib.suppress(errors.NotFoundError):
-                self.delete_dir(directory)
+        try:
+            for name in directories:
+                self.create_dirs(uris.join(target, name))
+            parallel_map(
+                lambda name: self.copy_file(uris.join(source, name), uris.join(target, name)),
+                files,
+                self.capabilities.concurrency,
+            )
+            for name in [*directories, ""]:
+                self.sync_dir(uris.join(target, name))
+            self.sync_dir(uris.parent(target))
+        except BaseException:
+            with contextlib.suppress(errors.Error):  # half a copy would block the next attempt
+                self._delete_listed(target, files, directories, itself=fresh)
+            raise
+        self._delete_listed(source, files, directories, itself=True)
 
     def list_staged(self, uri: str) -> Iterator[StagedWrite]:
         """Unpublished writes under a directory, whether their writers are alive or were killed."""
@@ -297,10 +306,25 @@ class FileSystem:
         """Removes what `list_staged` found, if it is still there."""
         self.delete_files([staged.uri])
 
+    def _delete_listed(
+        self, root: str, files: Sequence[str], directories: Sequence[str], *, itself: bool
+    ) -> None:
+        """Deletes these names under `root`, and nothing that has appeared there since."""
+        self.delete_files([uris.join(root, name) for name in files])
+        emptied = [uris.join(root, name) for name in reversed(directories)]
+        for directory in [*emptied, root] if itself else emptied:
+            with contextlib.suppress(errors.NotFoundError):
+                self.delete_dir(directory)
+
     def _stat_or_none(self, uri: str) -> FileStat | None:
         try:
             return self.stat(uri)
-        except (errors.NotFoundError, errors.FailedPreconditionError):  # or under a file
+        except (errors.NotFoundError, errors.NotDirectoryError):
+            return None
+        except errors.FailedPreconditionError:
+            # The code for "a parent is a file" also stands for failures that must be reported.
+            if (parent := uris.parent(uri)) == uri or self.is_directory(parent):
+                raise
             return None
 
     def _unimplemented(self, operation: str, uri: str) -> errors.Error:

@@ -21,10 +21,15 @@ Buffer = Any
 
 def byte_view(buffer: Buffer) -> memoryview:
     """`buffer` as flat bytes, without a copy."""
-    view = memoryview(buffer)
-    if view.ndim == 1 and view.format == "B" and view.contiguous:
-        return view
-    return view.cast("B") if view.nbytes else memoryview(bytearray())
+    try:
+        view = memoryview(buffer)
+        if view.ndim == 1 and view.format == "B" and view.contiguous:
+            return view
+        return view.cast("B") if view.nbytes else memoryview(bytearray())
+    except TypeError as cause:
+        raise errors.InvalidTypeError(
+            f"a C-contiguous bytes-like object is required, not this {type(buffer).__name__}"
+        ) from cause
 
 
 class RandomAccessFile(abc.ABC):
@@ -70,7 +75,10 @@ class RandomAccessFile(abc.ABC):
 
     def read_into(self, offset: int, buffer: Buffer) -> int:
         """Fills `buffer` from `offset` and returns the count, which is 0 at or past the end."""
-        return self.read_vectored(offset, [byte_view(buffer)])
+        view = byte_view(buffer)
+        if view.readonly:
+            raise errors.InvalidTypeError(f"cannot read {self.uri} into a read-only buffer")
+        return self.read_vectored(offset, [view])
 
     def read_vectored(self, offset: int, buffers: Sequence[memoryview]) -> int:
         """Fills flat byte `buffers`, in turn, from one run of the file; returns the count."""

@@ -31,6 +31,8 @@ class _File:
     """One version of a file. Its bytes never change, so readers and copies share them."""
 
     data: _Bytes
+    storage: _Bytes | None = None
+    """`data` and the room after it, which only this file's next append may use."""
     mtime_ns: int = field(default_factory=time.time_ns)
     version: str = field(default_factory=lambda: os.urandom(8).hex())
 
@@ -121,6 +123,8 @@ class MemoryFileSystem(FileSystem):
                 node = node.children.get(name) if isinstance(node, _Directory) else None
         if node is None:
             raise errors.NotFoundError(f"cannot {operation} {uri}: no such file or directory")
+        if isinstance(node, _File) and uri.endswith("/"):
+            raise errors.NotDirectoryError(f"cannot {operation} {uri}: it is not a directory")
         return node
 
     def _file(self, uri: str, operation: str) -> _File:
@@ -151,12 +155,17 @@ class MemoryFileSystem(FileSystem):
         """Appends to a file, creating it if need be, and returns its length."""
         with self._lock:
             self._check_writable(uri, exclusive=False)
-            old = self._file(uri, "append to").data if self.exists(uri) else None
-            tail = np.frombuffer(more, np.uint8)
-            if old is None or len(tail):
-                old = tail.copy() if old is None else np.concatenate([old, tail])
-                self._store(uri, old)
-            return len(old)
+            exists = self.exists(uri)
+            old = self._file(uri, "append to") if exists else _File(np.empty(0, np.uint8))
+            start, end = len(old.data), len(old.data) + len(more)
+            if more or not exists:
+                storage = old.storage
+                if storage is None or len(storage) < end:
+                    storage = np.empty(end + end // 2, np.uint8)  # keeps many flushes linear
+                    storage[:start] = old.data
+                storage[start:end] = np.frombuffer(more, np.uint8)
+                self._insert(uri, _File(storage[:end], storage))
+            return end
 
     def _insert(self, uri: str, node: _File | _Directory) -> None:
         *parents, last = uris.components(uri)

@@ -35,7 +35,7 @@ def expand(
         found = [
             uris.join(directory, entry.name)
             for directory in found
-            for entry in _children(list_dir, directory or ".", prefix)
+            for entry in _children(list_dir, stat, directory or ".", prefix)
             if matcher.fullmatch(entry.name) and (entry.stat.is_directory or not need_directory)
         ]
     if not known_to_exist:
@@ -44,11 +44,18 @@ def expand(
 
 
 def _children(
-    list_dir: Callable[[str, str], Iterator[Entry]], directory: str, prefix: str
+    list_dir: Callable[[str, str], Iterator[Entry]],
+    stat: Callable[[str], FileStat | None],
+    directory: str,
+    prefix: str,
 ) -> list[Entry]:
     try:
         return list(list_dir(directory, prefix))
-    except (errors.NotFoundError, errors.FailedPreconditionError):  # missing, or a file
+    except (errors.NotFoundError, errors.NotDirectoryError):
+        return []
+    except errors.FailedPreconditionError:  # a file, or a real failure
+        if (found := stat(directory)) and found.is_directory:
+            raise
         return []
 
 

@@ -56,6 +56,8 @@ class WriteOptions:
     """The final size, if known. It guides part sizes and allocation; it is not enforced."""
     head: int = 0
     """Leading bytes to skip now and supply with `write_head`. Needs `reserve_head`."""
+    memory: int | None = None
+    """About the most that the writer should hold in unsent buffers. None leaves it the choice."""
 
 
 @dataclass(frozen=True, slots=True)

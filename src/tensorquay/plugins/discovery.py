@@ -1,28 +1,103 @@
-"""Where a scheme's filesystem comes from when nobody has registered one."""
+"""Where a scheme's filesystem comes from when nobody has registered one.
+
+First the built-in backends, then installed plugins, then fsspec. Looking imports no plugin.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from tensorquay import filesystems
-from tensorquay.filesystems import FileSystem
+from tensorquay import errors, filesystems
+from tensorquay.filesystems import FileSystem, uris
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+ENTRY_POINT_GROUP = "tensorquay.filesystems"
 
 
-@functools.cache
-def _memory() -> FileSystem:
-    return filesystems.MemoryFileSystem()  # one tree, under two names
+_shared: dict[str, FileSystem] = {}
+
+
+def _built_in(name: str) -> FileSystem:
+    # A backend's schemes share one instance, or a move from one to the other could pass for a move
+    # between stores, and delete the only copy.
+    if name not in _shared:
+        _shared.setdefault(name, getattr(filesystems, name)())
+    return _shared[name]
 
 
 BUILT_IN: dict[str, Callable[[], FileSystem]] = {
-    "file": lambda: filesystems.LocalFileSystem(),
-    "mem": _memory,
-    "ram": _memory,
-    "s3": lambda: filesystems.S3FileSystem(),
-    "s3a": lambda: filesystems.S3FileSystem(),
+    scheme: functools.partial(_built_in, name)
+    for scheme, name in {
+        "file": "LocalFileSystem",
+        "mem": "MemoryFileSystem",
+        "ram": "MemoryFileSystem",
+        "s3": "S3FileSystem",
+        "s3a": "S3FileSystem",
+    }.items()
 }
 
 
 def find(scheme: str) -> tuple[Callable[[], FileSystem], str] | None:
     """A factory for `scheme` and a description of its origin, if anything serves it."""
-    return (BUILT_IN[scheme], "built in") if scheme in BUILT_IN else None
+    if scheme in BUILT_IN:
+        return BUILT_IN[scheme], "built in"
+    if claims := _installed().get(scheme):
+        return functools.partial(_load, scheme, claims), _describe(claims)
+    if origin := _known_to_fsspec().get(scheme):
+        return lambda: filesystems.FsspecFileSystem(scheme), origin
+    return None
+
+
+def origins() -> dict[str, str]:
+    """The origin of every scheme that `find` would find."""
+    return {
+        **_known_to_fsspec(),
+        **{scheme: _describe(claims) for scheme, claims in _installed().items()},
+        **dict.fromkeys(BUILT_IN, "built in"),
+    }
+
+
+def _installed() -> dict[str, list[EntryPoint]]:
+    from importlib import metadata
+
+    claims: dict[str, dict[str, EntryPoint]] = {}
+    for distribution in metadata.distributions():
+        try:
+            points = distribution.entry_points.select(group=ENTRY_POINT_GROUP)
+        except (OSError, TypeError, ValueError):  # one package's bad metadata must not hide others
+            continue
+        for point in points:
+            if uris.SCHEME.fullmatch(point.name):
+                # A package can be on the path twice; that is no conflict.
+                claims.setdefault(point.name.lower(), {}).setdefault(point.value, point)
+    return {scheme: list(points.values()) for scheme, points in claims.items()}
+
+
+def _describe(claims: list[EntryPoint]) -> str:
+    return " and ".join(
+        f"{point.dist.name} {point.dist.version}: {point.value}" if point.dist else point.value
+        for point in claims
+    )
+
+
+def _load(scheme: str, claims: list[EntryPoint]) -> FileSystem:
+    if len(claims) > 1:  # picking one could send a user's data to the wrong store
+        raise errors.FailedPreconditionError(
+            f"cannot start the filesystem for {scheme}://: it is claimed by {_describe(claims)}; "
+            "uninstall one, or choose with register_filesystem"
+        )
+    plugin = claims[0].load()
+    filesystem: FileSystem = plugin if isinstance(plugin, FileSystem) else plugin()
+    return filesystem
+
+
+def _known_to_fsspec() -> dict[str, str]:
+    from fsspec.registry import known_implementations, registry
+
+    classes = {name: entry["class"] for name, entry in known_implementations.items()}
+    classes.update({name: f"{cls.__module__}.{cls.__name__}" for name, cls in registry.items()})
+    return {name: f"fsspec: {path}" for name, path in classes.items() if name == name.lower()}

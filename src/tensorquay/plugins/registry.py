@@ -27,15 +27,17 @@ class _Registration:
 
 _registrations: dict[str, _Registration] = {}
 _lock = threading.RLock()
+_starting: dict[str, threading.RLock] = {}  # one for each scheme: a slow plugin delays no other
 
 
-def _renew_lock() -> None:
+def _renew_locks() -> None:
     global _lock
     _lock = threading.RLock()
+    _starting.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+    os.register_at_fork(after_in_child=_renew_locks)
 
 
 def register_filesystem(
@@ -73,7 +75,7 @@ def register(
 
 
 def unregister(scheme: str) -> None:
-    """Forgets a scheme. One that is built in starts afresh, and an installed one is found again."""
+    """Forgets a scheme. One that is built in returns, and an installed one is found again."""
     with _lock:
         _registrations.pop(scheme.lower(), None)
         if factory := discovery.BUILT_IN.get(scheme.lower()):
@@ -86,41 +88,57 @@ def registered() -> dict[str, str]:
         return {scheme: entry.origin for scheme, entry in sorted(_registrations.items())}
 
 
+def available() -> dict[str, str]:
+    """The origin of every scheme that could be used now. No plugin is imported or started."""
+    return dict(sorted({**discovery.origins(), **registered()}.items()))
+
+
+def is_found_anywhere(scheme: str) -> bool:
+    """Whether a new process would serve `scheme` as this one does, without being told how."""
+    found, entry = discovery.find(scheme), _registrations.get(scheme)
+    return found is not None and (entry is None or entry.origin == found[1])
+
+
 def get_filesystem(uri: uris.UriLike) -> FileSystem:
     """The filesystem that serves `uri`. Its methods take full URIs."""
     uri = uris.as_uri(uri)
     scheme = uris.split(uri)[0] or "file"
     entry = _registrations.get(scheme)
-    if entry and entry.filesystem:
+    if entry and entry.filesystem is not None:
         return entry.filesystem
-    with _lock:
-        if scheme not in _registrations:
-            found = discovery.find(scheme)
-            if found is None:
-                raise errors.UnimplementedError(
-                    f"cannot open {uri}: no filesystem serves {scheme}://; "
-                    f"there are {', '.join(registered())}"
-                )
-            register(scheme, *found)
-        entry = _registrations[scheme]
+    with _starting.setdefault(scheme, threading.RLock()):
+        entry = _registrations.get(scheme) or _discover(scheme, uri)
         if entry.filesystem is None:
             entry.filesystem = _admit(scheme, _build(scheme, entry))
-        return entry.filesystem
+        filesystem = entry.filesystem
+        with _lock:  # only now, so that a plugin that cannot start leaves its scheme free
+            current = _registrations.setdefault(scheme, entry)
+    return filesystem if current is entry else get_filesystem(uri)
+
+
+def _discover(scheme: str, uri: str) -> _Registration:
+    found = discovery.find(scheme)
+    if found is None:
+        raise errors.UnimplementedError(
+            f"cannot open {uri}: no filesystem serves {scheme}://; there are "
+            f"{', '.join(registered())}, and 'tensorquay plugins' lists the rest"
+        )
+    return _Registration(*found)
 
 
 def _build(scheme: str, entry: _Registration) -> FileSystem:
+    failure = f"cannot start the filesystem for {scheme}:// ({entry.origin})"
     try:
         filesystem = entry.factory()
-    except errors.Error:
+    except errors.Error as cause:
+        if isinstance(cause, errors.NotFoundError):  # would pass for a missing file
+            raise errors.FailedPreconditionError(f"{failure}: {cause}") from cause
         raise
-    except Exception as cause:
-        raise errors.FailedPreconditionError(
-            f"cannot start the filesystem for {scheme}:// ({entry.origin}): {cause!r}"
-        ) from cause
+    except (Exception, SystemExit) as cause:
+        raise errors.FailedPreconditionError(f"{failure}: {cause!r}") from cause
     if not isinstance(filesystem, FileSystem):
         raise errors.FailedPreconditionError(
-            f"cannot start the filesystem for {scheme}:// ({entry.origin}): "
-            f"its factory returned {type(filesystem).__name__}, not a FileSystem"
+            f"{failure}: its factory returned {type(filesystem).__name__}, not a FileSystem"
         )
     return filesystem
 
@@ -141,7 +159,8 @@ class _OlderFileSystem(FileSystemWrapper):
 
     def _forward(self, operation: str, *args: Any, **kwargs: Any) -> Any:
         default = getattr(FileSystem, operation)
-        if operation in self._known and getattr(type(self.inner), operation) is not default:
+        inherited = getattr(getattr(self.inner, operation), "__func__", None) is default
+        if operation in self._known and not inherited:
             return super()._forward(operation, *args, **kwargs)
         return default(self, *args, **kwargs)
 

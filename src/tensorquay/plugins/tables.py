@@ -60,8 +60,8 @@ def validate(spec: TableSpec, table: Table[_Member] | None, plugin: str) -> dict
         raise refusal("is missing")
     if table.abi != spec.abi:
         raise refusal(f"has ABI version {table.abi}, and this host needs {spec.abi}")
-    if table.size <= 0:
-        raise refusal(f"has size {table.size}")
+    if not isinstance(table.size, int) or table.size <= 0:
+        raise refusal(f"has size {table.size!r}")
     count, partial = divmod(table.size - spec.header_size, SLOT_SIZE)
     if table.size < spec.size and (partial or count < 0):
         member = spec.members[count] if count >= 0 else "struct_size"

@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterator
 
 from tensorquay import errors
-from tensorquay.filesystems.contract import FileSystem
+from tensorquay.filesystems.contract import FileSystem, copy_bytes
 from tensorquay.filesystems.handles import RandomAccessFile, ReadOnlyMemoryRegion, WritableFile
 from tensorquay.filesystems.local.reader import LocalReader
 from tensorquay.filesystems.local.system import path_of, reporting, sync_directory
@@ -29,6 +29,8 @@ class LocalFileSystem(FileSystem):
         request_size=2 << 20,  # stays in the CPU's cache until it is checksummed
         max_gap=16 << 10,  # copying this much costs about one system call
     )
+
+    _durable_copies = False
 
     def __init__(self) -> None:
         if not hasattr(os, "preadv"):
@@ -94,28 +96,46 @@ class LocalFileSystem(FileSystem):
         else:
             super().delete_tree(uri)
 
+    def copy_file(self, source: str, target: str) -> None:
+        """As with ``cp``, a new file takes the source's permissions, less the umask."""
+        with LocalReader(source, ReadOptions()) as reader, reporting("copy", source):
+            if _same_file(source, target):
+                return
+            mode = os.stat(path_of(source)).st_mode & 0o777
+            options = WriteOptions(size=reader.size, durable=self._durable_copies)
+            with open_writer(target, options, mode) as writer:
+                copy_bytes(reader, writer, self.capabilities.request_size)
+
     def rename_file(self, source: str, target: str) -> None:
         with reporting("move", f"{source} to {target}"):
             _refuse_directory(source, "move")
-            os.lstat(path_of(source))
-            if self.canonical(source) == self.canonical(target):
-                return  # moving a link onto its own target would leave only the link
-            if not _rename(source, target):
-                super().rename_file(source, target)
+            if _link_onto_its_target(source, target) or _rename(source, target):
+                return
+            if not _same_file(source, target):  # as it can be through two mounts
+                _Mover().copy_file(source, target)
+                self.delete_file(source)
 
     def rename_dir(self, source: str, target: str) -> None:
         with reporting("move", f"{source} to {target}"):
             if not self.stat(source).is_directory:
                 raise errors.NotDirectoryError(f"cannot move {source}: it is not a directory")
-            if self.canonical(source) == self.canonical(target) or _rename(source, target):
+            if _same_file(source, target):
                 return
-            if os.path.islink(path_of(source).rstrip("/")) or any(
-                entry.is_link for entry in self.list_tree(source)
-            ):
+            if self.canonical(target).startswith(self.canonical(source) + "/"):
+                raise errors.InvalidArgumentError(f"cannot move {source} into itself, to {target}")
+            if _rename(source, target):
+                return
+            if os.path.islink(path_of(source).rstrip("/")):
                 raise errors.FailedPreconditionError(
-                    f"cannot move {source} to another device: it has symbolic links"
+                    f"cannot move {source} to another device: it is a symbolic link"
                 )
-            super().rename_dir(source, target)
+            FileSystem.rename_dir(_Mover(), source, target)
+
+
+class _Mover(LocalFileSystem):
+    """Moves between devices: a copy must be on disk before its source is deleted."""
+
+    _durable_copies = True
 
 
 def _describe(status: os.stat_result) -> FileStat:
@@ -128,11 +148,28 @@ def _refuse_directory(uri: str, operation: str) -> None:
         raise errors.IsDirectoryError(f"cannot {operation} {uri}: it is a directory")
 
 
+def _same_file(first: str, second: str) -> bool:
+    try:
+        return os.path.samefile(path_of(first), path_of(second))
+    except OSError:  # the operation itself reports why
+        return False
+
+
+def _link_onto_its_target(source: str, target: str) -> bool:
+    """Whether a rename would replace what the link `source` leads to, and leave only the link."""
+    link, other = path_of(source), path_of(target)
+    if not os.path.islink(link) or not _same_file(source, target):
+        return False
+    return not os.path.islink(other) or os.readlink(link) != os.readlink(other)
+
+
 def _rename(source: str, target: str) -> bool:
     """Renames in one step. False if the two are on different devices."""
     try:
         os.replace(path_of(source), path_of(target))
     except OSError as error:
+        if error.errno == errno.EEXIST:  # how XFS, for one, says that a directory is not empty
+            raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY)) from None
         if error.errno != errno.EXDEV:
             raise
         return False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from tensorquay import errors
 from tensorquay.filesystems.handles import RandomAccessFile
 from tensorquay.filesystems.local import system
 from tensorquay.filesystems.records import ReadOptions
+
+_APPEND_DELAYS = (0.001, 0.01, 0.05)  # seconds; an append sets the time, and only then the size
 
 
 class LocalReader(RandomAccessFile):
@@ -32,10 +35,28 @@ class LocalReader(RandomAccessFile):
             raise errors.FailedPreconditionError(
                 f"cannot read {uri}: a pipe or a device has no positions; copy it to a file first"
             )
+        if not status.st_size:
+            with system.reporting("read", uri):
+                status = self._snapshot_if_generated(status)
         self._options = options
         self._mtime_ns = status.st_mtime_ns
         version = f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
         super().__init__(uri, status.st_size, version)
+
+    def _snapshot_if_generated(self, status: os.stat_result) -> os.stat_result:
+        """Files like those in /proc claim to be empty, and make up their content when read."""
+        data = os.read(self._descriptor, 1 << 16)
+        if not data or os.fstat(self._descriptor).st_size:
+            return status
+        import tempfile
+
+        with tempfile.TemporaryFile() as copy:
+            while data:
+                copy.write(data)
+                data = os.read(self._descriptor, 1 << 16)
+            copy.flush()
+            os.dup2(copy.fileno(), self._descriptor, inheritable=False)
+        return os.fstat(self._descriptor)
 
     def fileno(self) -> int:
         return self._descriptor
@@ -49,10 +70,19 @@ class LocalReader(RandomAccessFile):
             now = os.fstat(self._descriptor)
         except OSError as cause:
             raise errors.from_os_error(cause, "read", self.uri) from None
-        changed = now.st_mtime_ns != self._mtime_ns or now.st_size != self.size
-        if changed and not (self._options.allow_growth and now.st_size > self.size):
+        if (now.st_mtime_ns != self._mtime_ns or now.st_size != self.size) and not self._grew(now):
             raise errors.AbortedError(f"cannot read {self.uri}: it changed after it was opened")
         return count
+
+    def _grew(self, now: os.stat_result) -> bool:
+        if not self._options.allow_growth:
+            return False
+        for delay in _APPEND_DELAYS:
+            if now.st_size != self.size:
+                break
+            time.sleep(delay)
+            now = os.fstat(self._descriptor)
+        return now.st_size > self.size
 
     def _close(self) -> None:
         descriptor, self._descriptor = self._descriptor, -1

@@ -13,6 +13,7 @@ from tensorquay import errors
 from tensorquay.filesystems import uris
 
 MAX_BUFFERS = 1024  # IOV_MAX on Linux, macOS and the BSDs
+_NO_HARD_LINKS = (errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EXDEV)
 
 
 def path_of(uri: str) -> str:
@@ -85,7 +86,7 @@ def rename_unless_exists(source: str, target: str) -> bool:
     try:
         os.link(source, target)
     except OSError as error:
-        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK):
+        if error.errno not in _NO_HARD_LINKS:
             raise
     else:
         os.unlink(source)
@@ -104,15 +105,42 @@ def open_nameless(directory: str, mode: int) -> int | None:
     if not hasattr(os, "O_TMPFILE") or not os.path.isdir("/proc/self/fd"):
         return None
     try:
-        return os.open(directory, os.O_TMPFILE | os.O_WRONLY, mode)
+        return os.open(directory, os.O_TMPFILE | os.O_RDWR, mode)
     except OSError:  # opening a named file instead reports any real cause
         return None
 
 
-def give_name(descriptor: int, path: str) -> None:
-    """Links a file from `open_nameless` into its directory, or raises `FileExistsError`."""
-    # Passing any src_dir_fd makes Python call linkat, which is what follows the /proc link.
-    os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor, follow_symlinks=True)
+def give_name(descriptor: int, path: str) -> bool:
+    """Links a file from `open_nameless` into its directory, or raises `FileExistsError`.
+
+    False if links are not allowed here, as in some sandboxes.
+    """
+    try:
+        # Passing any src_dir_fd makes Python call linkat, which is what follows the /proc link.
+        os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor, follow_symlinks=True)
+    except OSError as error:
+        if error.errno not in _NO_HARD_LINKS:
+            raise
+        return False
+    return True
+
+
+def copy_nameless(descriptor: int, path: str, durable: bool) -> None:
+    """Copies a file from `open_nameless`, with its mode, to a new file at `path`."""
+    status = os.fstat(descriptor)
+    copy = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        with contextlib.suppress(OSError):
+            os.fchown(copy, status.st_uid, status.st_gid)
+        with contextlib.suppress(OSError):
+            os.fchmod(copy, status.st_mode & 0o7777)
+        done = 0
+        while count := os.sendfile(copy, descriptor, done, status.st_size - done):
+            done += count
+        if durable:
+            sync_file(copy)
+    finally:
+        os.close(copy)
 
 
 @functools.cache

@@ -64,7 +64,9 @@ class Check:
             with contextlib.suppress(Exception):  # the first failure is the one to report
                 _clean(box.source)
             if isinstance(failure, errors.UnimplementedError):
-                raise SkipTest(f"not implemented: {_short(failure, box)}") from failure
+                detail = str(failure).replace(box.source.root, "...").replace(box.root, "...")
+                reason = "read-only" if _is_read_only(box) else "not implemented"
+                raise SkipTest(f"{reason}: {detail}") from failure
             raise
         _clean(box.source)
 
@@ -116,11 +118,17 @@ def _sandbox(
 
 
 def _refuse_unusable(box: Sandbox) -> None:
-    """Raises once, rather than in every check, if the store cannot be reached at all."""
+    """Raises once, rather than in every check, if there is nowhere to work."""
     try:
         box.fs.stat(box.root)
     except (errors.UnavailableError, errors.UnauthenticatedError, errors.DeadlineExceededError):
         raise
+    except errors.NotFoundError:
+        above = uris.parent(box.root)
+        if box.can.real_directories and not box.fs.exists(above):
+            raise errors.NotFoundError(
+                f"cannot run the checks in {above}: no such directory"
+            ) from None
     except Exception:
         return  # the checks judge any other answer
 
@@ -130,5 +138,10 @@ def _clean(box: Sandbox) -> None:
         box.fs.delete_tree(box.root)
 
 
-def _short(error: Exception, box: Sandbox) -> str:
-    return str(error).replace(box.root, "...")
+def _is_read_only(box: Sandbox) -> bool:
+    try:
+        box.fs.open_write(box.root).abort()
+    except errors.Error as error:
+        return isinstance(error, errors.UnimplementedError)
+    _clean(box)  # where writes are not atomic, that made a file
+    return False

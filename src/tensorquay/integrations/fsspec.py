@@ -1,0 +1,310 @@
+"""Any tensorquay filesystem as an fsspec one, for pandas, pyarrow, dask and the like."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import glob
+import io
+import os
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import fsspec
+from fsspec.compression import compr
+from fsspec.core import get_compression
+from fsspec.registry import known_implementations, registry
+
+from tensorquay import errors
+from tensorquay.files.views import cached_filesystem
+from tensorquay.files.writers import BinaryWriter, TextWriter
+from tensorquay.filesystems import (
+    FileStat,
+    FileSystem,
+    ReadOptions,
+    WritableFile,
+    WriteOptions,
+    uris,
+)
+from tensorquay.filesystems.caching import CachingFileSystem
+from tensorquay.integrations.fsspec_files import Compressor, Deferred, SizedReader
+from tensorquay.plugins import registry as schemes
+
+__all__ = ["as_fsspec", "register"]
+
+_READ_BUFFER = 32 << 10  # remote reads have the block cache behind this
+
+
+def as_fsspec(filesystem: str | FileSystem) -> Any:
+    """An fsspec filesystem over one of our schemes, such as "s3", or over a `FileSystem`."""
+    protocol = filesystem.lower() if isinstance(filesystem, str) else "tensorquay"
+    return _bind(protocol, filesystem)()
+
+
+def register(
+    protocol: str, filesystem: str | FileSystem | None = None, *, replace: bool = False
+) -> None:
+    """Makes fsspec serve ``protocol://`` from `filesystem`: by default, our scheme of that name.
+
+    To take over a protocol that fsspec knows, such as "s3" from s3fs, pass `replace`.
+    """
+    bound = _bind(protocol, protocol if filesystem is None else filesystem)
+    current = registry.get(protocol)
+    if current and getattr(current, "_source", None) == bound._source:
+        return
+    if (current or protocol in known_implementations) and not replace:
+        raise errors.AlreadyExistsError(
+            f"cannot register {protocol}:// with fsspec: it is taken; pass replace=True"
+        )
+    fsspec.register_implementation(protocol, bound, clobber=True)
+
+
+def _bind(protocol: str, source: str | FileSystem) -> type[_Adapter]:
+    """A class for one protocol, since fsspec parses paths in class methods."""
+    for name in (protocol, source):
+        if not isinstance(name, FileSystem) and not uris.SCHEME.fullmatch(str(name)):
+            raise errors.InvalidArgumentError(f"{name!r} is not a scheme: give it without '://'")
+    view = None
+    if isinstance(source, FileSystem):
+        view = CachingFileSystem(source) if source.capabilities.remote else source
+    else:
+        source = source.lower()
+        schemes.get_filesystem(f"{source}://")  # now, or our fallback to fsspec could find this
+    members = {"protocol": protocol, "_source": source, "_view": view}
+    return type("TensorquayFileSystem", (_Adapter,), members)
+
+
+def _restore(protocol: str, source: str | FileSystem) -> Any:
+    return _bind(protocol, source)()
+
+
+class _Adapter(fsspec.AbstractFileSystem):  # type: ignore[misc]
+    """fsspec's defaults turn failures into False, or commit after one: those are overridden."""
+
+    cachable = False
+    _extra_tokenize_attributes = ("protocol", "_source")
+
+    _source: ClassVar[str | FileSystem]
+    _view: ClassVar[FileSystem | None]
+
+    def __init__(self, **storage_options: Any) -> None:
+        # fsspec passes some of its own, such as auto_mkdir. To ignore credentials or an endpoint
+        # would send data to the wrong place.
+        if unknown := storage_options.keys() - {"auto_mkdir", "use_listings_cache"}:
+            raise errors.InvalidArgumentError(
+                f"{self.protocol}:// takes no storage options, such as {min(unknown)!r}: "
+                "configure the tensorquay filesystem instead"
+            )
+        super().__init__()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Adapter) and (self.protocol, self._source) == (
+            other.protocol,
+            other._source,
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.protocol, self._source))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        source = self._source
+        if isinstance(source, str) and not schemes.is_found_anywhere(source):
+            source = schemes.get_filesystem(f"{source}://")
+        return _restore, (self.protocol, source)
+
+    @property
+    def _backend(self) -> FileSystem:
+        return self._view or cached_filesystem(f"{self._source}://")
+
+    def _uri(self, path: str) -> str:
+        scheme = self._source if isinstance(self._source, str) else self.protocol
+        return f"{scheme}://{self._strip_protocol(path)}"
+
+    @classmethod
+    def _strip_protocol(cls, path: Any) -> Any:
+        if isinstance(path, list):
+            return [cls._strip_protocol(each) for each in path]
+        text = os.fsdecode(path)
+        scheme, rest = uris.split(text)
+        if scheme and scheme not in (cls.protocol.lower(), cls._source):
+            raise errors.InvalidArgumentError(f"{text} is not on {cls.protocol}://")
+        return rest.rstrip("/") or rest[:1]
+
+    @classmethod
+    def _parent(cls, path: str) -> str:
+        above = uris.parent(cls._strip_protocol(path))
+        return "" if above == "." else above
+
+    def info(self, path: str, **kwargs: Any) -> dict[str, Any]:
+        return _describe(self._strip_protocol(path), self._backend.stat(self._uri(path)))
+
+    def ls(self, path: str, detail: bool = True, **kwargs: Any) -> list[Any]:
+        path = self._strip_protocol(path)
+        try:
+            entries = sorted(self._backend.list_dir(self._uri(path)), key=lambda entry: entry.name)
+            found = [_describe(uris.join(path, e.name), e.stat, e.is_link) for e in entries]
+        except errors.FailedPreconditionError:
+            if not self.isfile(path):
+                raise
+            found = [self.info(path)]
+        return found if detail else [info["name"] for info in found]
+
+    def walk(
+        self,
+        path: str,
+        maxdepth: int | None = None,
+        topdown: bool = True,
+        on_error: Any = None,
+        **kwargs: Any,
+    ) -> Iterator[Any]:
+        yield from super().walk(path, maxdepth, topdown, on_error or _unless_missing, **kwargs)
+
+    def exists(self, path: str, **kwargs: Any) -> bool:
+        return self._backend.exists(self._uri(path))
+
+    def isdir(self, path: str) -> bool:
+        return self._backend.is_directory(self._uri(path))
+
+    def isfile(self, path: str) -> bool:
+        return self._backend.is_file(self._uri(path))
+
+    def modified(self, path: str) -> datetime.datetime:
+        return datetime.datetime.fromtimestamp(self.info(path)["mtime"], datetime.UTC)
+
+    def expand_path(
+        self, path: Any, recursive: bool = False, maxdepth: int | None = None, **kwargs: Any
+    ) -> list[str]:
+        """A name that exists is taken literally, even if it looks like a pattern."""
+        found: set[str] = set()
+        for each in self._strip_protocol(list(path) if isinstance(path, list | tuple) else [path]):
+            if not (glob.has_magic(each) and self.exists(each)):
+                with contextlib.suppress(FileNotFoundError):
+                    found.update(super().expand_path([each], recursive, maxdepth, **kwargs))
+            else:
+                found.update([each, *(self.find(each, maxdepth, True) if recursive else ())])
+        if not found:
+            raise errors.NotFoundError(f"nothing on {self.protocol}:// matches {path}")
+        return sorted(found)
+
+    def mkdir(self, path: str, create_parents: bool = True, **kwargs: Any) -> None:
+        if create_parents:
+            self._make_parents(self._uri(path))
+        self._backend.create_dir(self._uri(path))
+
+    def makedirs(self, path: str, exist_ok: bool = False) -> None:
+        capabilities = self._backend.capabilities
+        if not exist_ok:
+            self.mkdir(path)
+        elif capabilities.real_directories or not capabilities.remote:
+            # fsspec calls this before each write, which should not litter a bucket with markers.
+            self._backend.create_dirs(self._uri(path))
+
+    def rmdir(self, path: str) -> None:
+        self._backend.delete_dir(self._uri(path))
+
+    def rm_file(self, path: str) -> None:
+        self._backend.delete_file(self._uri(path))
+
+    def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None) -> None:
+        if recursive and maxdepth is not None:
+            raise errors.UnimplementedError(f"cannot delete {path} to a limited depth")
+        for each in reversed(self.expand_path(path)):
+            (self._backend.delete_tree if recursive else self._backend.delete_file)(self._uri(each))
+
+    def cp_file(self, path1: str, path2: str, **kwargs: Any) -> None:
+        if self.info(path1)["type"] == "directory":
+            self.makedirs(path2, exist_ok=True)
+        else:
+            self._make_parents(self._uri(path2))
+            self._backend.copy_file(self._uri(path1), self._uri(path2))
+
+    def mv(self, path1: Any, path2: Any, recursive: bool = False, **kwargs: Any) -> None:
+        """Renames, since fsspec's copy and delete loses a file that is moved onto itself."""
+        if kwargs.get("maxdepth") is not None:
+            raise errors.UnimplementedError(f"cannot move {path1} to a limited depth")
+        if isinstance(path2, list):
+            moves = list(zip(path1, path2, strict=True))
+        else:
+            sources = self.expand_path(path1)
+            if sources == [target := self._strip_protocol(path2)]:
+                return
+            into = len(sources) > 1 or str(path2).endswith("/") or self.isdir(target)
+            moves = [(s, uris.join(target, uris.basename(s)) if into else target) for s in sources]
+            if len({new for _, new in moves}) < len(moves):
+                raise errors.InvalidArgumentError(f"cannot move {path1}: two files have one name")
+        for old, new in moves:
+            backend = self._backend
+            is_directory = self.info(old)["type"] == "directory"
+            self._make_parents(self._uri(new))
+            rename = backend.rename_dir if is_directory else backend.rename_file
+            rename(self._uri(old), self._uri(new))
+
+    def cat_file(
+        self, path: str, start: int | None = None, end: int | None = None, **kwargs: Any
+    ) -> bytes:
+        with self._backend.open_read(self._uri(path)) as file:
+            first, last, _ = slice(start, end).indices(file.size)
+            return file.read(first, max(last - first, 0))
+
+    def pipe_file(self, path: str, value: Any, mode: str = "overwrite", **kwargs: Any) -> None:
+        with self.open(path, "xb" if mode == "create" else "wb") as file:
+            file.write(value)
+
+    def open(
+        self,
+        path: str,
+        mode: str = "rb",
+        block_size: int | None = None,
+        cache_options: Any = None,
+        compression: str | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        kind = mode.replace("b", "").replace("t", "")
+        if kind not in ("r", "w", "x", "a"):
+            raise errors.UnimplementedError(f"cannot open {path} in mode {mode!r}")
+        uri, codec = self._uri(path), get_compression(self._strip_protocol(path), compression)
+        text = kwargs.get("encoding") or "utf-8", kwargs.get("errors"), kwargs.get("newline")
+        if kind == "r":
+            options = ReadOptions(prefetch=int(self._backend.capabilities.remote))
+            reader: Any = SizedReader(self._backend.open_read(uri, options), _READ_BUFFER)
+            reader.fs, reader.path = self, self._strip_protocol(path)
+            if codec:
+                reader = compr[codec](reader, mode="r")
+            return reader if "b" in mode else io.TextIOWrapper(reader, *text)
+        deferred = not kwargs.get("autocommit", not self._intrans)
+        if deferred and kind == "a":
+            raise errors.UnimplementedError(f"cannot append to {uri} in a transaction")
+        file = self._start_writing(uri, kind)
+        if deferred:
+            self.transaction.files.append(file := Deferred(file))
+        writer: Any = BinaryWriter(Compressor(file, compr[codec]) if codec else file, f"{kind}b")
+        writer.fs, writer.path = self, self._strip_protocol(path)
+        if isinstance(file, Deferred):
+            writer.commit, writer.discard = file.commit, file.discard
+        return writer if "b" in mode else TextWriter(writer, *text, mode)
+
+    def _open(self, path: str, mode: str = "rb", **kwargs: Any) -> Any:
+        return self.open(path, mode, **kwargs)
+
+    def _start_writing(self, uri: str, kind: str) -> WritableFile:
+        self._make_parents(uri)
+        if kind == "a":
+            return self._backend.open_append(uri)
+        if kind == "x" and self._backend.is_file(uri):  # fsspec's users expect this on opening
+            raise errors.AlreadyExistsError(f"cannot create {uri}: it exists")
+        return self._backend.open_write(uri, WriteOptions(exclusive=kind == "x"))
+
+    def _make_parents(self, uri: str) -> None:
+        if self._backend.capabilities.real_directories:
+            self._backend.create_dirs(uris.parent(uri))
+
+
+def _describe(path: str, stat: FileStat, is_link: bool = False) -> dict[str, Any]:
+    # fsspec's walks enter whatever is called a directory, and links can make a loop.
+    kind = "file" if not stat.is_directory else "link" if is_link else "directory"
+    return {"name": path, "size": stat.size, "type": kind, "mtime": stat.mtime_ns / 1e9}
+
+
+def _unless_missing(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise error
