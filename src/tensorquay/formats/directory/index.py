@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from tensorquay import errors
-from tensorquay.filesystems import RandomAccessFile
+from tensorquay.filesystems import FileSystem, RandomAccessFile, uris
 from tensorquay.formats import strict_json, structure_json
+from tensorquay.formats.description import HEAD_OPTIONS
 from tensorquay.formats.safetensors import records
 from tensorquay.formats.safetensors.writing import Written
 from tensorquay.formats.structure import Structure
@@ -25,6 +27,16 @@ _SHARD_NAME = re.compile(r"model-[0-9a-f]{16}-\d{5,}-of-\d{5,}\.safetensors")
 
 
 @dataclass(frozen=True)
+class StepRecord:
+    """What a training run adds to the record of a checkpoint."""
+
+    number: int
+    time: float
+    """When the state was taken, in seconds since 1970."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Index:
     """Which shard holds which tensor and, in ours, everything else about the checkpoint."""
 
@@ -35,6 +47,7 @@ class Index:
     metadata: Mapping[str, str] = field(default_factory=dict)
     structure: Structure | None = None
     ties: Mapping[str, str] = field(default_factory=dict)
+    step: StepRecord | None = None
 
 
 def shard_name(token: str, number: int, count: int) -> str:
@@ -61,6 +74,10 @@ def encode(index: Index) -> bytes:
         ours["structure"] = structure_json.encode(index.structure)
     if index.ties:
         ours["ties"] = index.ties
+    if step := index.step:
+        # JSON has no NaN or infinity, and strict parsers must be able to read this.
+        metrics = {name: x if math.isfinite(x) else str(x) for name, x in step.metrics.items()}
+        ours["step"] = {"number": step.number, "time": step.time, "metrics": metrics}
     # Two marks say that this is ours, so that damage to one cannot pass it off as another tool's.
     document = {
         "metadata": {"total_size": index.total_size, "writer": _OURS},
@@ -98,6 +115,20 @@ def read(file: RandomAccessFile) -> Index:
         ) from None
 
 
+def read_from(filesystem: FileSystem, directory: str) -> Index | None:
+    """The index in `directory`, or None if it has none."""
+    try:
+        with filesystem.open_read(uris.join(directory, INDEX_NAME), HEAD_OPTIONS) as file:
+            return read(file)
+    except errors.NotFoundError:
+        return None
+
+
+def _step_record(stored: Any) -> StepRecord:
+    metrics = {name: x if type(x) is int else float(x) for name, x in stored["metrics"].items()}
+    return StepRecord(int(stored["number"]), float(stored["time"]), metrics)
+
+
 def _interpret(uri: str, document: Any) -> Index:
     if not isinstance(document, dict) or "weight_map" not in document:
         raise ValueError(f"it is JSON with no weight_map: {quote(document, 80)}")
@@ -123,6 +154,7 @@ def _interpret(uri: str, document: Any) -> Index:
             records.string_map(ours["metadata"]),
             structure_json.decode(ours["structure"]) if "structure" in ours else None,
             records.string_map(ours.get("ties", {})),
+            _step_record(ours["step"]) if "step" in ours else None,
         )
     except (KeyError, TypeError, AttributeError, OverflowError) as cause:
         raise ValueError(f"its tensorquay record is malformed ({quote(cause)})") from None

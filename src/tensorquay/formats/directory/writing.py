@@ -12,10 +12,10 @@ from tensorquay import errors
 from tensorquay.filesystems import FileSystem, WriteOptions, uris
 from tensorquay.formats import targets
 from tensorquay.formats.contents import Contents, OutgoingTensor, SaveOptions
-from tensorquay.formats.description import HEAD_OPTIONS
 from tensorquay.formats.directory import index as indexes
 from tensorquay.formats.directory.index import INDEX_NAME, SINGLE_FILE_NAME, Index
 from tensorquay.formats.safetensors.writing import Written, distinct_tensors, write_file
+from tensorquay.text import listing
 from tensorquay.threads import parallel_map
 
 DEFAULT_SHARD_SIZE = 4 << 30  # under the 5 GB that S3 copies in one call
@@ -26,6 +26,19 @@ def write_directory(
     filesystem: FileSystem, uri: str, contents: Contents, options: SaveOptions
 ) -> None:
     """Creates or replaces the checkpoint in `uri`. At every moment the old or the new one loads."""
+    groups, index = plan_directory(contents, options)
+    old = prepare(filesystem, uri, options)
+    shards = write_shards(filesystem, uri, groups, contents, options)
+    if len(shards) > 1:  # the first may have waited long enough to be taken for a leftover
+        confirm(filesystem, uri, shards)
+    commit(filesystem, uri, replace(index, shards=shards), options)
+    retire(filesystem, uri, old)
+
+
+def plan_directory(
+    contents: Contents, options: SaveOptions
+) -> tuple[dict[str, list[OutgoingTensor]], Index]:
+    """The tensors of each shard, and a record that lacks only its `shards`."""
     tensors = distinct_tensors(contents)
     groups = plan_shards(tensors, options.max_shard_size or DEFAULT_SHARD_SIZE)
     index = Index(
@@ -38,10 +51,7 @@ def write_directory(
         contents.ties,
     )
     indexes.encode(index)  # what cannot be recorded is refused before anything is written
-    old = prepare(filesystem, uri, options)
-    shards = write_shards(filesystem, uri, groups, contents, options)
-    commit(filesystem, uri, replace(index, shards=shards), options)
-    retire(filesystem, uri, old)
+    return groups, index
 
 
 def plan_shards(tensors: Sequence[OutgoingTensor], limit: int) -> dict[str, list[OutgoingTensor]]:
@@ -69,7 +79,7 @@ def prepare(filesystem: FileSystem, uri: str, options: SaveOptions) -> Collectio
             "prefer to this checkpoint; remove that file, or save to it"
         )
     try:
-        old = _read_index(filesystem, uri)
+        old = indexes.read_from(filesystem, uri)
     except errors.PermissionDeniedError:  # how S3 says "missing" to a role that may not list
         old = None
     except errors.DataLossError:  # of no use to any tool, and its shards cannot be known
@@ -109,6 +119,24 @@ def write_shards(
         raise
 
 
+def confirm(filesystem: FileSystem, uri: str, shards: Mapping[str, Written]) -> None:
+    """Raises, and removes the rest, unless every one of `shards` is still there and whole."""
+    try:
+        try:
+            found = {e.name: e.stat.size for e in filesystem.list_dir(uri) if e.name in shards}
+        except (errors.PermissionDeniedError, errors.UnimplementedError):  # listing is optional
+            return
+        except errors.NotFoundError:
+            found = {}
+        if lost := [name for name, shard in shards.items() if found.get(name) != shard.size]:
+            raise errors.AbortedError(
+                f"{uri} was not saved: {listing(lost)} went missing before the commit"
+            )
+    except BaseException:
+        discard(filesystem, uri, shards)
+        raise
+
+
 def commit(filesystem: FileSystem, uri: str, index: Index, options: SaveOptions) -> None:
     """Publishes the record. If that certainly did not happen, the shards are removed."""
     try:
@@ -125,10 +153,28 @@ def commit(filesystem: FileSystem, uri: str, index: Index, options: SaveOptions)
         )
         if not (undecided and filesystem.capabilities.remote):
             with contextlib.suppress(errors.Error):
-                present = _read_index(filesystem, uri)
+                present = indexes.read_from(filesystem, uri)
                 if present is None or present.shards != index.shards:
                     discard(filesystem, uri, index.shards or ())
+                elif isinstance(failure, errors.AlreadyExistsError):
+                    return  # a retry was refused because its own first attempt had landed
         raise
+
+
+def remove(filesystem: FileSystem, uri: str, shards: Collection[str]) -> None:
+    """Deletes a checkpoint, record first, so that no crash leaves a record without its shards."""
+    filesystem.delete_files([uris.join(uri, INDEX_NAME)])
+    with contextlib.suppress(errors.NotFoundError):
+        filesystem.sync_dir(uri)
+    _delete(filesystem, uri, shards)
+    remove_if_empty(filesystem, uri)
+
+
+def remove_if_empty(filesystem: FileSystem, uri: str) -> None:
+    """Deletes the directory `uri`, unless something is in it."""
+    if filesystem.capabilities.real_directories:
+        with contextlib.suppress(errors.NotFoundError, errors.FailedPreconditionError):
+            filesystem.delete_dir(uri)
 
 
 def retire(filesystem: FileSystem, uri: str, shards: Collection[str]) -> None:
@@ -148,11 +194,3 @@ def discard(filesystem: FileSystem, uri: str, shards: Collection[str]) -> None:
 def _delete(filesystem: FileSystem, uri: str, shards: Collection[str]) -> None:
     if files := [uris.join(uri, name) for name in shards if indexes.is_shard_name(name)]:
         filesystem.delete_files(files)
-
-
-def _read_index(filesystem: FileSystem, uri: str) -> Index | None:
-    try:
-        with filesystem.open_read(uris.join(uri, INDEX_NAME), HEAD_OPTIONS) as file:
-            return indexes.read(file)
-    except errors.NotFoundError:
-        return None

@@ -1,0 +1,94 @@
+"""A writer's claim on the directory that it is filling.
+
+A lease is an empty file whose name says when it runs out. No name is ever written twice, so once
+collection has deleted a lease, its writer is certain to find out. Clocks decide only when
+collection may try; they play no part in whether a commit is safe.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import re
+import threading
+from collections.abc import Callable
+
+from tensorquay import errors
+from tensorquay.filesystems import FileSystem, WriteOptions, uris
+
+Clock = Callable[[], float]
+"""Gives seconds since 1970."""
+
+_NAME = re.compile(r"\.lease-[0-9a-f]{16}-([0-9]{1,20})")
+_RENEWALS = 4  # in each term, so that a lease outlasts a few that fail
+
+
+def lease_expiry(name: str) -> int | None:
+    """When the lease with this file name runs out; None if it is not a lease."""
+    match = _NAME.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+class Lease:
+    """Held from `acquire` to `release`, and renewed meanwhile. It means nothing after a fork."""
+
+    def __init__(self, filesystem: FileSystem, directory: str, term: float, clock: Clock) -> None:
+        self._filesystem = filesystem
+        self._directory = directory
+        self._term = term
+        self._clock = clock
+        self._pid = os.getpid()
+        self._current: str | None = None
+        self._files: list[str] = []  # a write that raised may have landed all the same
+        self._lock = threading.Lock()
+        self._released = threading.Event()
+
+    def acquire(self) -> None:
+        self._current = self._write()
+        renewer = threading.Thread(target=self._keep, name="tensorquay-lease", daemon=True)
+        with contextlib.suppress(RuntimeError):  # no threads start at exit; one term must do
+            renewer.start()
+
+    def renew(self) -> None:
+        """Starts a new term, unless the lease has been revoked or released."""
+        if self._pid != os.getpid():
+            return
+        with self._lock:
+            if self._current is None:
+                return
+            # In this order, either we see a collector's deletion or it sees our new file.
+            new = self._write()
+            self._current = new if self._filesystem.is_file(self._current) else None
+            self._delete_others()
+
+    def is_held(self) -> bool:
+        """Whether collection has left the lease, and so the directory, alone until now."""
+        with self._lock:
+            return self._current is not None and self._filesystem.is_file(self._current)
+
+    def release(self) -> None:
+        """Ends the lease. It does not raise: one that cannot be deleted runs out."""
+        if self._pid != os.getpid():
+            return
+        self._released.set()
+        with self._lock, contextlib.suppress(errors.Error):
+            self._current = None
+            self._delete_others()
+
+    def _keep(self) -> None:
+        while not self._released.wait(min(self._term / _RENEWALS, threading.TIMEOUT_MAX)):
+            with contextlib.suppress(errors.Error):
+                self.renew()
+
+    def _write(self) -> str:
+        name = f".lease-{os.urandom(8).hex()}-{math.ceil(self._clock() + self._term)}"
+        uri = uris.join(self._directory, name)
+        self._files.append(uri)
+        self._filesystem.open_write(uri, WriteOptions(size=0)).close()
+        return uri
+
+    def _delete_others(self) -> None:
+        if others := [uri for uri in self._files if uri != self._current]:
+            self._filesystem.delete_files(others)
+            self._files = [self._current] if self._current else []

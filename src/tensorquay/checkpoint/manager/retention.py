@@ -1,0 +1,106 @@
+"""Which steps a run keeps, and removing the others."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from tensorquay import errors
+from tensorquay.checkpoint.manager.arguments import whole_number
+from tensorquay.checkpoint.manager.steps import StepInfo, Steps
+from tensorquay.formats.directory import index as indexes
+from tensorquay.formats.directory import writing as directories
+
+_RECHECKED = 8  # kept steps that are examined afresh before a removal, however many are kept
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Keeps the union of the last, the periodic and the best steps. With none set, it keeps all."""
+
+    keep_last: int | None = None
+    keep_every: int | None = None
+    keep_best: int | None = None
+    metric: str | None = None
+    mode: str = "min"
+
+    def __post_init__(self) -> None:
+        for name in ("keep_last", "keep_every", "keep_best"):
+            if (count := getattr(self, name)) is not None:
+                object.__setattr__(self, name, whole_number(count, name, 1))
+        if self.mode not in ("min", "max"):
+            raise errors.InvalidArgumentError(f"mode must be 'min' or 'max', not {self.mode!r}")
+        if not isinstance(self.metric, str | None):
+            raise errors.InvalidTypeError(f"metric must be a metric's name, not {self.metric!r}")
+        if self.keep_best and self.metric is None:
+            raise errors.InvalidArgumentError("keep_best needs metric=, the name to rank steps by")
+
+    def ranking(self, infos: Mapping[int, StepInfo]) -> list[int]:
+        """The steps that have the metric, best first; of equals, the earlier. NaN has no rank."""
+        sign = 1 if self.mode == "min" else -1
+        scores = [
+            (sign * info.metrics[self.metric], step)
+            for step, info in infos.items()
+            if self.metric is not None and self.metric in info.metrics
+        ]
+        return [step for score, step in sorted(s for s in scores if not math.isnan(s[0]))]
+
+
+def surplus(steps: Steps, policy: Policy, saved: int) -> list[int]:
+    """The steps to remove now that `saved` is committed. Only earlier ones ever are."""
+    if not (policy.keep_last or policy.keep_every or policy.keep_best):
+        return []
+    earlier = {step: entry for step, entry in steps.directories().items() if step < saved}
+    more = (policy.keep_last or 1) - 1
+    loose = [
+        step
+        for step, entry in list(earlier.items())[: max(len(earlier) - more, 0)]
+        if not entry.is_link and not (policy.keep_every and step % policy.keep_every == 0)
+    ]
+    infos = steps.recall(loose)
+    if not infos:
+        return []
+    kept = _through_good(steps, reversed(earlier), more)
+    if policy.keep_best:
+        ranking = policy.ranking(steps.recall([*earlier, saved]))
+        kept |= _through_good(steps, ranking, policy.keep_best)
+        # With its record unreadable, a step may be the best for all we know.
+        kept |= {step for step, info in infos.items() if info.problem and not info.nbytes}
+    return [step for step in infos if step not in kept]
+
+
+def _through_good(steps: Steps, order: Iterable[int], count: int) -> set[int]:
+    """The start of `order`, as far as its `count`th good step. Damaged ones stay but count nil."""
+    kept: set[int] = set()
+    good = 0
+    for step in order:
+        if good == count:
+            break
+        info = steps.recall([step]).get(step) if good >= _RECHECKED else steps.examine(step)
+        kept.add(step)
+        good += info is not None and info.problem is None and step not in steps.unrestorable
+    return kept
+
+
+def remove_step(steps: Steps, step: int) -> bool:
+    """Removes a step's record and then its shards. False if it is not a step that we wrote.
+
+    The shards of a damaged record cannot be told from a live writer's, and are left to collection.
+    """
+    filesystem, uri = steps.filesystem, steps.directory(step)
+    try:
+        index = indexes.read_from(filesystem, uri)
+        shards = index.shards if index else None
+    except errors.DataLossError:
+        ours = any(indexes.is_shard_name(entry.name) for entry in filesystem.list_dir(uri))
+        shards = {} if ours else None
+    except errors.UnimplementedError:  # a later release's
+        shards = None
+    if shards is None:
+        return False
+    try:
+        directories.remove(filesystem, uri, shards)
+    finally:
+        steps.forget(step)
+    return True

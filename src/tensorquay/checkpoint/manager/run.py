@@ -1,0 +1,300 @@
+"""`CheckpointManager`: what a training loop calls."""
+
+from __future__ import annotations
+
+import functools
+import os
+import time
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any, Self
+
+from tensorquay import errors
+from tensorquay.checkpoint.loading import load
+from tensorquay.checkpoint.manager import collection
+from tensorquay.checkpoint.manager.arguments import plain_metrics, seconds, whole_number
+from tensorquay.checkpoint.manager.background import BackgroundSaves
+from tensorquay.checkpoint.manager.leases import Clock
+from tensorquay.checkpoint.manager.retention import Policy, remove_step, surplus
+from tensorquay.checkpoint.manager.steps import StepInfo, Steps
+from tensorquay.checkpoint.manager.writing import Claim, write_part
+from tensorquay.checkpoint.saving import contents_of, shard_limit
+from tensorquay.filesystems import uris
+from tensorquay.formats.contents import Contents, SaveOptions
+from tensorquay.formats.directory.index import StepRecord
+from tensorquay.formats.safetensors.writing import check
+from tensorquay.plugins.registry import get_filesystem
+
+
+class CheckpointManager:
+    """The numbered checkpoints of one training run, in a directory on any backend.
+
+    A step is visible once it is committed, and older ones are removed only after that. Opening a
+    manager touches nothing. One thread at a time may save; any may query, even after `close`.
+    """
+
+    def __init__(
+        self,
+        uri: uris.UriLike,
+        *,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        keep_best: int | None = None,
+        metric: str | None = None,
+        mode: str = "min",
+        max_shard_size: int | str | None = None,
+        durable: bool = True,
+        max_in_flight: int = 1,
+        lease: float | timedelta = 300.0,
+        clock: Clock = time.time,
+    ) -> None:
+        """With no `keep_` option every step is kept; with any, their union and the latest step.
+
+        Args:
+            keep_last: Keep this many of the latest steps.
+            keep_every: Keep the steps that are multiples of this.
+            keep_best: Keep this many steps with the lowest `metric`, or with `mode="max"` highest.
+            max_shard_size: Tensor bytes in each file of a step, such as "2GB".
+            durable: A local step survives a power loss before any older one is removed.
+            max_in_flight: Background saves at once. Each holds a copy of the state in memory.
+            lease: Seconds for which a save that has gone silent is still safe from `collect`.
+            clock: Gives the time, in seconds since 1970.
+        """
+        self.uri = _anchored(uris.as_uri(uri))
+        self.restored_step: int | None = None
+        """The step that `restore` last returned."""
+        self._policy = Policy(keep_last, keep_every, keep_best, metric, mode)
+        self._options = SaveOptions(durable=durable, max_shard_size=shard_limit(max_shard_size))
+        self._background = BackgroundSaves(whole_number(max_in_flight, "max_in_flight", 1))
+        self._term = seconds(lease, "lease")
+        if not self._term:
+            raise errors.InvalidArgumentError("lease must be longer than zero seconds")
+        self._clock = clock
+        self._steps = Steps(get_filesystem(self.uri), self.uri)
+        self._last_queued: int | None = None
+        self._closed = False
+
+    def save(
+        self,
+        step: int,
+        state: Any,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        background: bool = False,
+        metadata: Mapping[str, str] | None = None,
+        rollback: bool = False,
+    ) -> None:
+        """Commits `state` as `step`, and then removes the steps that are no longer kept.
+
+        Args:
+            state: Whatever `tq.save` takes.
+            metrics: Numbers, or scalars of any framework. A step whose `metric` is missing or NaN
+                is never the best.
+            background: Return once the state has been copied. A failure is raised by the next
+                `save`, which then saves nothing, or by `wait` or `close`, or at exit.
+            metadata: Text to store with the step.
+            rollback: Make this the latest step: replace it if it exists and, once it is committed,
+                remove all later ones.
+
+        Raises:
+            AlreadyExistsError: The step exists, or another writer committed it first.
+            FailedPreconditionError: A later step exists.
+        """
+        if self._closed:
+            raise errors.ClosedError(f"cannot save to {self.uri}: the manager is closed")
+        self._background.check()
+        record = StepRecord(whole_number(step, "step", 0), self._clock(), plain_metrics(metrics))
+        self._warn_if_unranked(record.metrics)
+        contents = contents_of(state, metadata)
+        check(contents)
+        if not background:
+            self.wait()
+            self._write(record, rollback, contents)
+        else:
+            # Only a step that follows our own last one is spared a look at storage from this thread.
+            if not rollback and (self._last_queued is None or record.number <= self._last_queued):
+                self.wait()
+                self._require_newest(record.number)
+            write = functools.partial(self._write, record, rollback)
+            self._background.submit(self._steps.directory(record.number), contents, write)
+        self._last_queued = record.number
+
+    def restore(
+        self, step: int | None = None, *, fallback: bool = False, **load_options: Any
+    ) -> Any:
+        """The state of `step`, or of the latest step once our background saves have ended.
+
+        Args:
+            fallback: If the step is damaged, warn and try the one before. `restored_step` says
+                which was returned. Later saves pass over a step found damaged, or replace it.
+            load_options: As for `tq.load`.
+
+        Raises:
+            NotFoundError: There is no such step, or no step at all.
+            DataLossError: The step is damaged; with `fallback`, so are all before it.
+        """
+        wanted = None if step is None else whole_number(step, "step", 0)
+        self._background.drain()
+        current = self._steps.latest() if wanted is None else wanted
+        if current is None:
+            raise errors.NotFoundError(f"cannot restore {self.uri}: it has no committed step")
+        while True:
+            try:
+                state = self._load(current, load_options)
+            except errors.DataLossError as damage:
+                self._steps.unrestorable[current] = str(damage)
+                earlier = [n for n in self._steps.committed() if n < current] if fallback else []
+                if not earlier:
+                    if not fallback:
+                        damage.add_note("restore(fallback=True) would try the steps before it.")
+                    raise
+                warnings.warn(
+                    f"step {current} is damaged, so falling back to step {earlier[-1]}: {damage}",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+                current = earlier[-1]
+            except (errors.NotFoundError, errors.AbortedError):
+                # Another process may have saved a step, and removed this one, since we chose it.
+                latest = self._steps.latest() if wanted is None else None
+                if latest is None or latest == current or self._steps.is_committed(current):
+                    raise
+                current = latest
+            else:
+                self.restored_step = current
+                return state
+
+    def steps(self) -> list[int]:
+        """The committed steps, in order, whether or not they have been damaged since."""
+        return self._steps.committed()
+
+    def latest_step(self) -> int | None:
+        """The highest committed step. None means that storage answered, and there is none."""
+        return self._steps.latest()
+
+    def best_step(self) -> int | None:
+        """The step with the best `metric`, leaving out damaged ones. None if no step has it."""
+        if self._policy.metric is None:
+            raise errors.InvalidArgumentError("best_step needs a manager opened with metric=")
+        for step in self._policy.ranking(self._steps.recall(self._steps.committed())):
+            if (info := self._steps.examine(step)) and not info.problem:
+                return step
+        return None
+
+    def info(self, step: int) -> StepInfo:
+        """A committed step's URI, size, time, metrics and metadata."""
+        info = self._steps.examine(whole_number(step, "step", 0))
+        if info is None:
+            raise self._no_such_step(step)
+        return info
+
+    def delete(self, step: int) -> None:
+        """Removes a committed step, whatever the policy says."""
+        number = whole_number(step, "step", 0)
+        self._background.drain()
+        if not self._steps.is_committed(number):
+            raise self._no_such_step(number)
+        self._remove(number)
+
+    def collect(
+        self, *, grace: float | timedelta = collection.DEFAULT_GRACE, dry_run: bool = False
+    ) -> list[collection.Leftover]:
+        """Removes and returns what saves that were killed over `grace` seconds ago left behind."""
+        return collection.collect(
+            self._steps.filesystem,
+            self.uri,
+            grace=seconds(grace, "grace"),
+            now=self._clock(),
+            dry_run=dry_run,
+        )
+
+    def wait(self) -> None:
+        """Blocks until every background save has ended, and raises if one failed."""
+        self._background.wait()
+
+    def close(self) -> None:
+        """As `wait`; it also frees the memory of snapshots, and refuses further saves."""
+        self._closed = True
+        self._background.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"CheckpointManager({self.uri!r})"
+
+    def _write(self, record: StepRecord, rollback: bool, contents: Contents) -> None:
+        step, filesystem = record.number, self._steps.filesystem
+        uri = self._steps.directory(step)
+        if not rollback:
+            self._require_newest(step)
+        options = replace(self._options, overwrite=rollback or step in self._steps.unrestorable)
+        with Claim(filesystem, uri, options, self._term, self._clock) as claim:
+            part = write_part(filesystem, uri, contents, options)
+            claim.commit(replace(part, step=record))
+        self._steps.forget(step)
+        self._retain(step, rollback)
+
+    def _retain(self, saved: int, rollback: bool) -> None:
+        """Removes what the commit of `saved` has made unnecessary."""
+        for step in reversed(self._steps.committed()) if rollback else ():
+            if step > saved:
+                self._remove(step)
+        try:
+            for step in surplus(self._steps, self._policy, saved):
+                remove_step(self._steps, step)
+        except errors.Error as error:  # no reason to stop training: the next save tries again
+            warnings.warn(
+                f"step {saved} of {self.uri} was saved, but older ones remain: {error}",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+
+    def _remove(self, step: int) -> None:
+        entry = self._steps.directories().get(step)
+        if entry and (entry.is_link or not remove_step(self._steps, step)):
+            raise errors.FailedPreconditionError(
+                f"cannot remove {self._steps.directory(step)}: it is a link, "
+                "or was not written by this tensorquay; move it out of the run"
+            )
+
+    def _require_newest(self, step: int) -> None:
+        latest = self._steps.latest(skipping=self._steps.unrestorable)
+        if latest == step:
+            raise errors.AlreadyExistsError(
+                f"cannot save step {step} of {self.uri}: it exists; rollback=True replaces it"
+            )
+        if latest is not None and latest > step:
+            raise errors.FailedPreconditionError(
+                f"cannot save step {step} of {self.uri}: the run has reached step {latest}. "
+                f"Resume with restore(), or pass rollback=True to remove the steps after {step}"
+            )
+
+    def _load(self, step: int, options: Mapping[str, Any]) -> Any:
+        if not self._steps.is_committed(step):
+            raise self._no_such_step(step)
+        return load(self._steps.directory(step), **options)
+
+    def _no_such_step(self, step: int) -> errors.Error:
+        return errors.NotFoundError(f"{self.uri} has no committed step {step}")
+
+    def _warn_if_unranked(self, metrics: Mapping[str, float]) -> None:
+        if self._policy.keep_best and metrics and self._policy.metric not in metrics:
+            warnings.warn(
+                f"{self._policy.metric!r} is not among the metrics {sorted(metrics)}, "
+                "so keep_best will not keep this step",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
+
+def _anchored(uri: str) -> str:
+    """A relative path made absolute, so that a run stays put if the program changes directory."""
+    if uris.split(uri)[0] or uri.startswith(("/", "~")):
+        return uri
+    return os.path.join(os.getcwd(), uri)

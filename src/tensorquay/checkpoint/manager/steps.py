@@ -1,0 +1,176 @@
+"""The steps that a run's directory holds: their names, their records, and whether they are whole.
+
+Nothing here changes storage.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+
+from tensorquay import errors
+from tensorquay.filesystems import Entry, FileStat, FileSystem, uris
+from tensorquay.formats.directory import index as indexes
+from tensorquay.formats.directory.index import INDEX_NAME
+from tensorquay.text import listing
+from tensorquay.threads import parallel_map
+
+MAX_STEP = 2**63 - 1
+
+_PREFIX = "step-"
+_NAME = re.compile(_PREFIX + r"([0-9]{9}|[1-9][0-9]{9,18})")
+_KEYS_A_PROBE = 100  # listing this many keys costs about as much as asking for one
+_PASSES = 8  # a writer would have to commit during each of them to outrun a reader
+
+
+def step_name(step: int) -> str:
+    """The name of a step's directory. The zeros make other tools list steps in order."""
+    return f"{_PREFIX}{step:09d}"
+
+
+def step_number(name: str) -> int | None:
+    """The step that has a directory of this name, if any."""
+    match = _NAME.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+@dataclass(frozen=True)
+class StepInfo:
+    """A committed step, as its record and the sizes of its files describe it."""
+
+    step: int
+    uri: str
+    """A checkpoint directory, which `tq.load` opens."""
+    nbytes: int = 0
+    """The size of its shards."""
+    time: float | None = None
+    """When `save` was called, in seconds since 1970."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    problem: str | None = None
+    """Why it cannot be relied on. Tensor data is not read, so None does not prove it intact."""
+
+
+class Steps:
+    """One run's directory. A run that does not exist yet has no steps; other failures raise."""
+
+    def __init__(self, filesystem: FileSystem, uri: str) -> None:
+        self.filesystem = filesystem
+        self.uri = uri
+        self.unrestorable: dict[int, str] = {}
+        """The steps in which a restore has met damage, and what it met."""
+        self._seen: dict[int, StepInfo | None] = {}
+        self._stamps: dict[int, FileStat] = {}
+
+    def directory(self, step: int) -> str:
+        return uris.join(self.uri, step_name(step))
+
+    def directories(self) -> dict[int, Entry]:
+        """Every step directory, committed or not, in order. It takes one listing."""
+        try:
+            entries = list(self.filesystem.list_dir(self.uri, _PREFIX))
+        except errors.NotFoundError:
+            entries = []
+        found = {
+            step: entry
+            for entry in entries
+            if entry.stat.is_directory and (step := step_number(entry.name)) is not None
+        }
+        for step in self._seen.copy().keys() - found.keys():
+            self._seen.pop(step, None)
+        return dict(sorted(found.items()))
+
+    def is_committed(self, step: int) -> bool:
+        return self.filesystem.is_file(uris.join(self.directory(step), INDEX_NAME))
+
+    def committed(self) -> list[int]:
+        """The steps that have a record, in order. What is remembered of a replaced one is lost."""
+        stamps = self._record_stats(self.directories())
+        for step, stamp in stamps.items():
+            if self._stamps.get(step) != stamp:
+                self._seen.pop(step, None)
+        self._stamps = stamps
+        return sorted(stamps)
+
+    def latest(self, skipping: Collection[int] = ()) -> int | None:
+        """The highest committed step."""
+        # A writer may commit a step that we have passed over, and remove the one before it that
+        # we were about to find. So any answer but the top directory has to be given twice.
+        previous = None
+        for _ in range(_PASSES):
+            steps = [step for step in reversed(self.directories()) if step not in skipping]
+            found = next(filter(self.is_committed, steps), None)
+            if not steps or found == steps[0] or previous == (steps, found):
+                return found
+            previous = steps, found
+        raise errors.AbortedError(f"cannot find the latest step of {self.uri}: it keeps changing")
+
+    def examine(self, step: int) -> StepInfo | None:
+        """What storage says of `step` now; None if it is not committed."""
+        info = self._seen[step] = self._read(step)
+        return info
+
+    def recall(self, steps: Collection[int]) -> dict[int, StepInfo]:
+        """As `examine` for those of `steps` that are committed, but reading each only once."""
+        known = self._seen.copy()
+        unknown = [step for step in steps if step not in known]
+        examined = parallel_map(self.examine, unknown, self._workers)
+        known.update(zip(unknown, examined, strict=True))
+        return {step: info for step in steps if (info := known[step])}
+
+    def forget(self, step: int) -> None:
+        """Notes that `step` has been written or removed."""
+        self._seen.pop(step, None)
+        self.unrestorable.pop(step, None)
+
+    @property
+    def _workers(self) -> int:
+        capabilities = self.filesystem.capabilities
+        return capabilities.concurrency if capabilities.remote else 1
+
+    def _read(self, step: int) -> StepInfo | None:
+        uri = self.directory(step)
+        try:
+            index = indexes.read_from(self.filesystem, uri)
+            if index is None:
+                return None
+            sizes = {entry.name: entry.stat.size for entry in self.filesystem.list_dir(uri)}
+        except errors.NotFoundError:
+            return None
+        except (errors.DataLossError, errors.UnimplementedError) as error:
+            return StepInfo(step, uri, problem=str(error))
+        if index.shards is None:
+            return StepInfo(step, uri, problem=f"{uri} was written by another tool")
+        problem = self.unrestorable.get(step)
+        if lost := [name for name, shard in index.shards.items() if sizes.get(name) != shard.size]:
+            if not self.is_committed(step):  # it was removed while we looked
+                return None
+            problem = f"{uri} has a shard that is missing or of the wrong size: {listing(lost, 3)}"
+        return StepInfo(
+            step,
+            uri,
+            sum(shard.size for shard in index.shards.values()),
+            index.step.time if index.step else None,
+            index.step.metrics if index.step else {},
+            index.metadata,
+            problem,
+        )
+
+    def _record_stats(self, steps: Collection[int]) -> dict[int, FileStat]:
+        if self.filesystem.capabilities.remote and len(steps) > self._workers:
+            # One flat listing answers for every step, unless the run holds a mass of other files.
+            limit = _KEYS_A_PROBE * len(steps)
+            entries = list(islice(self.filesystem.list_tree(self.uri), limit))
+            if len(entries) < limit:
+                records = {f"{step_name(step)}/{INDEX_NAME}": step for step in steps}
+                return {records[e.name]: e.stat for e in entries if e.name in records}
+        stats = zip(steps, parallel_map(self._record_stat, list(steps), self._workers), strict=True)
+        return {step: stat for step, stat in stats if stat}
+
+    def _record_stat(self, step: int) -> FileStat | None:
+        try:
+            return self.filesystem.stat(uris.join(self.directory(step), INDEX_NAME))
+        except errors.NotFoundError:
+            return None

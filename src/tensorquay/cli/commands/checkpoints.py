@@ -1,0 +1,61 @@
+"""``tensorquay checkpoints``."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from datetime import datetime
+
+import click
+
+from tensorquay.checkpoint.manager.steps import StepInfo, Steps
+from tensorquay.cli import output
+from tensorquay.filesystems import uris
+from tensorquay.plugins.registry import get_filesystem
+from tensorquay.text import format_size
+
+
+@click.command("checkpoints")
+@click.argument("uri")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+@click.pass_context
+def command(context: click.Context, uri: str, as_json: bool) -> None:
+    """List a training run's steps, with their sizes, times and metrics.
+
+    The status is 1 if a step's record is damaged, or one of its shards is missing or cut short.
+    """
+    filesystem = get_filesystem(uris.as_uri(uri))
+    filesystem.stat(uri)  # a mistyped URI is an error, not an empty run
+    steps = Steps(filesystem, uri)
+    infos = list(steps.recall(steps.directories()).values())
+    if as_json:
+        output.as_json([_record(info) for info in infos])
+    elif infos:
+        rows = [(info.step, _size(info), _time(info), _metrics(info)) for info in infos]
+        output.table(("step", "size", "saved", "metrics"), rows, right={"step", "size"})
+    else:
+        output.notice(f"{uri} has no committed step")
+    problems = [info for info in infos if info.problem]
+    for info in problems:
+        output.notice(f"error: step {info.step}: {info.problem}")
+    context.exit(1 if problems else 0)
+
+
+def _record(info: StepInfo) -> dict[str, object]:
+    metrics = {name: x if math.isfinite(x) else str(x) for name, x in info.metrics.items()}
+    return {**dataclasses.asdict(info), "metrics": metrics}
+
+
+def _size(info: StepInfo) -> str:
+    return "damaged" if info.problem else format_size(info.nbytes)
+
+
+def _time(info: StepInfo) -> str:
+    return "-" if info.time is None else datetime.fromtimestamp(int(info.time)).isoformat(" ")
+
+
+def _metrics(info: StepInfo) -> str:
+    return " ".join(
+        f"{name}={value if isinstance(value, int) else format(value, '.6g')}"
+        for name, value in info.metrics.items()
+    )
