@@ -50,14 +50,17 @@ def load(
     """
     uri = uris.as_uri(uri)
     placement = Placement(framework, device)
-    if not (keys is None or callable(keys)):
+    if keys is None or callable(keys):
+        wanted = keys
+    else:
         keys = _literal_names(keys)
+        wanted = set(keys).__contains__
 
     def attempt() -> Any:
         with open_catalog(uri, verify=verify) as catalog:
             names = select_names(catalog, keys)
             tensors = catalog.select(names)
-            match = Match() if into is None else match_into(catalog, tensors, into, strict)
+            match = Match() if into is None else match_into(catalog, tensors, into, strict, wanted)
             total = sum(tensor.nbytes for tensor in tensors) if progress else None
             with progress_bar(f"Loading {uris.basename(uri)}", total, show=progress) as advance:
                 planner = Planner(verify, advance)

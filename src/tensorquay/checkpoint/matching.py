@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,8 +51,17 @@ class Match:
         return values if rest and not isinstance(state, dict) else state
 
 
-def match_into(catalog: Catalog, tensors: Sequence[StoredTensor], into: Any, strict: bool) -> Match:
-    """Pairs `tensors`, those being loaded, with `into`: by path, or failing that by stored name."""
+def match_into(
+    catalog: Catalog,
+    tensors: Sequence[StoredTensor],
+    into: Any,
+    strict: bool,
+    wanted: Callable[[str], object] | None,
+) -> Match:
+    """Pairs `tensors`, those being loaded, with `into`: by path, or failing that by stored name.
+
+    If only some names are `wanted`, the other tensors of `into` are left alone.
+    """
     if isinstance(into, Mapping) and not isinstance(into, dict):
         into = dict(into)
     paths = catalog.structure.leaves() if catalog.structure else {n: (n,) for n in catalog.names}
@@ -87,8 +96,7 @@ def match_into(catalog: Catalog, tensors: Sequence[StoredTensor], into: Any, str
 
     filled = {_identity(value): name for name, value in targets.items()} if unpaired else {}
     spare = {n: filled[_identity(v)] for n, v in unpaired.items() if _identity(v) in filled}
-    partial = len(selected) < len(paths)
-    missing = [] if partial else [name for name in unpaired if name not in spare]
+    missing = [name for name in unpaired if name not in spare and (not wanted or wanted(name))]
     open_names = {natural_name(path) for path in open_places} if not catalog.structure else set()
     unexpected = [
         name
@@ -110,7 +118,7 @@ def match_into(catalog: Catalog, tensors: Sequence[StoredTensor], into: Any, str
         )
     if mismatched:
         warnings.warn(f"not filled from {catalog.uri}: {problems['different']}", stacklevel=4)
-    return Match(targets, into, merge=not strict or partial or bool(spare), spare=spare)
+    return Match(targets, into, merge=bool(wanted or spare or not strict), spare=spare)
 
 
 def _is_tensor(value: Any) -> bool:

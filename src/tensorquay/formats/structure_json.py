@@ -45,7 +45,7 @@ def decode(value: Any) -> Structure:
     """The structure that `value` records. Raises `ValueError` if it records none."""
     try:
         return Structure(_decode(value, 0))
-    except (TypeError, IndexError, SyntaxError, struct.error) as cause:
+    except (TypeError, LookupError, SyntaxError, struct.error) as cause:
         raise ValueError(f"a node of the structure is malformed ({quote(str(cause))})") from None
 
 

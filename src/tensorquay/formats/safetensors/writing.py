@@ -106,7 +106,11 @@ def _open(
         return filesystem.open_write(
             uri,
             WriteOptions(
-                exclusive=not options.overwrite, durable=options.durable, size=size, head=head
+                exclusive=not options.overwrite,
+                durable=options.durable,
+                size=size,
+                head=head,
+                memory=options.memory,
             ),
         )
 
