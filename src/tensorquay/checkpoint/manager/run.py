@@ -113,7 +113,7 @@ class CheckpointManager:
             self.wait()
             self._write(record, rollback, contents)
         else:
-            # Only a step that follows our own last one is spared a look at storage from this thread.
+            # A step that follows our own last one is checked in the background, and only there.
             if not rollback and (self._last_queued is None or record.number <= self._last_queued):
                 self.wait()
                 self._require_newest(record.number)
@@ -231,12 +231,13 @@ class CheckpointManager:
     def _write(self, record: StepRecord, rollback: bool, contents: Contents) -> None:
         step, filesystem = record.number, self._steps.filesystem
         uri = self._steps.directory(step)
-        if not rollback:
-            self._require_newest(step)
+        in_order = (lambda: None) if rollback else functools.partial(self._require_newest, step)
+        in_order()
         options = replace(self._options, overwrite=rollback or step in self._steps.unrestorable)
         with Claim(filesystem, uri, options, self._term, self._clock) as claim:
             part = write_part(filesystem, uri, contents, options)
-            claim.commit(replace(part, step=record))
+            # Again, since a rival's copy of this step may have come and gone in the meantime.
+            claim.commit(replace(part, step=record), in_order)
         self._steps.forget(step)
         self._retain(step, rollback)
 
@@ -264,12 +265,12 @@ class CheckpointManager:
             )
 
     def _require_newest(self, step: int) -> None:
-        latest = self._steps.latest(skipping=self._steps.unrestorable)
+        latest = self._steps.latest(least=step, skipping=self._steps.unrestorable)
         if latest == step:
             raise errors.AlreadyExistsError(
                 f"cannot save step {step} of {self.uri}: it exists; rollback=True replaces it"
             )
-        if latest is not None and latest > step:
+        if latest is not None:
             raise errors.FailedPreconditionError(
                 f"cannot save step {step} of {self.uri}: the run has reached step {latest}. "
                 f"Resume with restore(), or pass rollback=True to remove the steps after {step}"

@@ -94,13 +94,13 @@ class Steps:
         self._stamps = stamps
         return sorted(stamps)
 
-    def latest(self, skipping: Collection[int] = ()) -> int | None:
-        """The highest committed step."""
+    def latest(self, *, least: int = 0, skipping: Collection[int] = ()) -> int | None:
+        """The highest committed step, from `least` up."""
         # A writer may commit a step that we have passed over, and remove the one before it that
         # we were about to find. So any answer but the top directory has to be given twice.
         previous = None
         for _ in range(_PASSES):
-            steps = [step for step in reversed(self.directories()) if step not in skipping]
+            steps = [n for n in reversed(self.directories()) if n >= least and n not in skipping]
             found = next(filter(self.is_committed, steps), None)
             if not steps or found == steps[0] or previous == (steps, found):
                 return found

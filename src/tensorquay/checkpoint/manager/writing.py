@@ -6,7 +6,7 @@ One process holds a `Claim` on the step and commits it. Any number write shards 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Self
 
@@ -55,10 +55,14 @@ class Claim:
             raise
         return self
 
-    def commit(self, index: Index) -> None:
-        """Makes the step visible, if its shards are all there and collection cannot take them."""
+    def commit(self, index: Index, precondition: Callable[[], None]) -> None:
+        """Makes the step visible, if its shards are all there and collection cannot take them.
+
+        `precondition` may raise to call it off. Shards that will never be committed are removed.
+        """
         filesystem, uri, shards = self._filesystem, self._uri, index.shards or {}
         try:
+            precondition()
             if not self._lease.is_held():
                 raise self._revoked()
             if self._options.durable:  # a killed save may have made these and not synced them
