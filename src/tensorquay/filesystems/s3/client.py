@@ -93,7 +93,7 @@ class Client:
                 if failure.kind is errors.UnauthenticatedError:
                     self._forget(library)
                 renewals += failure.remedy is Remedy.RENEW
-                self._has_answered |= failure.remedy is not Remedy.RECONNECT
+                self._has_answered |= failure.remedy is Remedy.RETRY
                 give_up_at = min(give_up_at, time.monotonic() + policy.deadline)
                 delay = policy.delay(count)
                 if (
@@ -104,7 +104,8 @@ class Client:
                     or (count >= _FIRST_CONTACT_ATTEMPTS and not self._has_answered)
                 ):
                     tries = f", after {count} attempts" if count > 1 else ""
-                    raise failure.kind(f"cannot {action} {uri}: {failure.reason}{tries}") from cause
+                    reason = failure.reason + tries + failures.cure(cause, operation)
+                    raise failure.kind(f"cannot {action} {uri}: {reason}") from cause
             else:
                 self._has_answered = True
                 return result

@@ -19,7 +19,7 @@ def copy_object(client: Client, source: Location, target: Location, size: int, e
     """Copies one version of an object, with its content type and metadata."""
     action = f"copy {source.uri} to"
     if size <= COPY_PART_SIZE:
-        reply = client.call(
+        client.call(
             "CopyObject",
             action,
             target,
@@ -28,8 +28,6 @@ def copy_object(client: Client, source: Location, target: Location, size: int, e
             CopySourceIfMatch=etag,
             **client.settings.storage_parameters(),
         )
-        if not reply.get("CopyObjectResult", {}).get("ETag"):
-            raise errors.UnavailableError(f"cannot {action} {target.uri}: the reply has no result")
         return
     upload = Upload(client, target, like=lookup.head(client, source, "copy"), checksums=False)
     step = parts.part_size(1, COPY_PART_SIZE, size)

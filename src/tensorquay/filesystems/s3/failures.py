@@ -96,7 +96,7 @@ def from_reply(code: str, message: str, status: int) -> Failure:
     kind, remedy = _BY_CODE.get(code) or _BY_STATUS.get(status) or unknown
     name = code if code and not code.isdigit() else f"HTTP {status}"
     reason = printable(f"{message[:300].rstrip('.')} ({name})" if message else name)
-    return Failure(kind, f"{reason}; {_CURES[code]}" if code in _CURES else reason, remedy)
+    return Failure(kind, reason, remedy)
 
 
 def diagnose(cause: Exception) -> Failure | None:
@@ -145,6 +145,14 @@ def diagnose(cause: Exception) -> Failure | None:
     if isinstance(cause, boto.BotoCoreError):
         return Failure(errors.InvalidArgumentError, text)
     return None
+
+
+def cure(cause: Exception, operation: str) -> str:
+    """The end of a message, where the service's own leaves out what to do."""
+    code = service_code(cause)
+    if code == "AccessDenied" and operation == "GetObject":
+        return "; without s3:ListBucket, a missing key is denied too"
+    return f"; {_CURES[code]}" if code in _CURES else ""
 
 
 def service_code(error: BaseException) -> str:

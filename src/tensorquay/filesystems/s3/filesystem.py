@@ -22,7 +22,7 @@ from tensorquay.filesystems.records import (
     StagedWrite,
     WriteOptions,
 )
-from tensorquay.filesystems.s3 import deleting, lookup, sessions
+from tensorquay.filesystems.s3 import deleting, lookup, sessions, staging
 from tensorquay.filesystems.s3.appender import Appender
 from tensorquay.filesystems.s3.client import Client
 from tensorquay.filesystems.s3.copying import copy_object
@@ -60,7 +60,7 @@ class S3FileSystem(FileSystem):
         kms_key_id: str | None = None,
         storage_class: str | None = None,
         checksums: bool = True,
-        concurrency: int = 16,
+        concurrency: int = 32,
         part_size: int | str = 8 << 20,
         connect_timeout: float = 15.0,
         read_timeout: float = 30.0,
@@ -261,7 +261,7 @@ class S3FileSystem(FileSystem):
 
     def list_staged(self, uri: str) -> Iterator[StagedWrite]:
         with contextlib.suppress(errors.NotFoundError):
-            yield from lookup.open_uploads(self._client(), Location.parse(uri))
+            yield from staging.open_uploads(self._client(), Location.parse(uri))
 
     def discard_staged(self, staged: StagedWrite) -> None:
         if staged.upload_id is None:

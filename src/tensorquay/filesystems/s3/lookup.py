@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any
 
 from tensorquay import errors
-from tensorquay.filesystems.records import Entry, FileStat, StagedWrite
+from tensorquay.filesystems.records import Entry, FileStat
 from tensorquay.filesystems.s3.bodies import ResponseBody
 from tensorquay.filesystems.s3.client import Client, Reply
 from tensorquay.filesystems.s3.failures import service_code
@@ -54,7 +54,7 @@ def pages(
             return
         token = page.get("NextContinuationToken")
         if not token or token == parameters.get("ContinuationToken"):
-            raise _endless(action, location)
+            raise endless(action, location)
         parameters["ContinuationToken"] = token
 
 
@@ -130,37 +130,13 @@ def buckets(client: Client, uri: str, start: str) -> Iterator[Entry]:
     return (Entry(name, DIRECTORY) for name in names if name.startswith(start))
 
 
-def open_uploads(client: Client, location: Location) -> Iterator[StagedWrite]:
-    """The multipart uploads under a directory that were neither completed nor aborted."""
-    action = "list the uploads under"
-    parameters = {"Prefix": location.prefix}
-    while True:
-        page = client.call("ListMultipartUploads", action, location, None, **parameters)
-        uploads = page.get("Uploads", ())
-        server = page["ResponseMetadata"]["HTTPHeaders"].get("server")
-        if not uploads and parameters.get("Prefix") and server != "AmazonS3":
-            # MinIO takes a prefix for a whole key, but does list a whole bucket.
-            parameters = {}
-            continue
-        for upload in uploads:
-            if upload["Key"].startswith(location.prefix):
-                uri = location.with_key(upload["Key"]).uri
-                yield StagedWrite(uri, nanoseconds(upload.get("Initiated")), upload["UploadId"])
-        if not page.get("IsTruncated"):
-            return
-        markers = {name: page.get(f"Next{name}", "") for name in ("KeyMarker", "UploadIdMarker")}
-        if not any(markers.values()) or markers.items() <= parameters.items():
-            raise _endless(action, location)
-        parameters.update(markers)
-
-
 def _describe(item: Reply) -> FileStat:
     if item["Key"].endswith("/"):
         return DIRECTORY
     return FileStat(item["Size"], nanoseconds(item.get("LastModified")))
 
 
-def _endless(action: str, location: Location) -> errors.Error:
+def endless(action: str, location: Location) -> errors.Error:
     return errors.UnknownError(
         f"cannot {action} {location.uri}: the store says there is more, but not where it goes on"
     )

@@ -12,13 +12,15 @@ from collections.abc import Sequence
 
 from tensorquay.filesystems.s3.uploads import Upload
 
-MEMORY_LIMIT = 1 << 30  # for parts in flight; it only binds once parts are very large
-
 
 class Sender:
-    """Keeps up to `concurrency` parts of an upload in flight, for one calling thread."""
+    """Keeps parts of an upload in flight, for one calling thread.
 
-    def __init__(self, upload: Upload, concurrency: int) -> None:
+    There are at most `concurrency`, and as many as fit in `memory` beside the one being filled.
+    """
+
+    def __init__(self, upload: Upload, concurrency: int, memory: int) -> None:
+        self._memory = memory
         self._upload = upload
         self._concurrency = concurrency
         self._running: dict[int, threading.Thread] = {}
@@ -27,8 +29,8 @@ class Sender:
 
     def submit(self, number: int, buffers: Sequence[memoryview]) -> None:
         """Starts a part once there is room for it. It raises an earlier part's failure."""
-        fitting = max(2, MEMORY_LIMIT // max(1, sum(map(len, buffers))))
-        self.wait(min(self._concurrency, fitting) - 1)
+        fitting = self._memory // sum(map(len, buffers)) - 1
+        self.wait(max(1, min(self._concurrency, fitting)) - 1)
         thread = threading.Thread(
             target=self._send, args=(number, buffers), name="tensorquay-upload", daemon=True
         )

@@ -54,6 +54,8 @@ def connect(settings: Settings) -> Any:
     )
     client.meta.events.register_last("before-call.s3", _prepare_body)
     client.meta.events.register_last("before-call.s3.DeleteObjects", _add_md5)
+    for operation in ("CompleteMultipartUpload", "CopyObject", "UploadPartCopy"):
+        client.meta.events.register(f"after-call.s3.{operation}", _require_result)
     client.meta.events.register("before-send.s3", _count)
     return client
 
@@ -76,6 +78,12 @@ def _add_md5(params: dict[str, Any], **_: object) -> None:
     """Many compatible stores know no other checksum for a batch delete."""
     digest = hashlib.md5(params["body"], usedforsecurity=False).digest()
     params["headers"]["Content-MD5"] = base64.b64encode(digest).decode()
+
+
+def _require_result(http_response: Any, **_: object) -> None:
+    """These send their 200 before they do the work, so only the body tells of success."""
+    if http_response.status_code == 200 and not http_response.content.strip():
+        raise ConnectionResetError("the reply ended before its result")
 
 
 def _count(event_name: str, **_: object) -> None:

@@ -11,10 +11,11 @@ from tensorquay.filesystems.records import WriteOptions
 from tensorquay.filesystems.s3 import parts
 from tensorquay.filesystems.s3.client import Client, Reply
 from tensorquay.filesystems.s3.locations import Location
-from tensorquay.filesystems.s3.senders import MEMORY_LIMIT, Sender
+from tensorquay.filesystems.s3.senders import Sender
 from tensorquay.filesystems.s3.uploads import ConflictError, Upload
 from tensorquay.text import format_size
 
+_MEMORY = 2 << 30  # for parts, unless the caller says; it only binds once they are very large
 _RESTARTS = 3  # a conflict that keeps coming back is a busy key, which the caller should hear of
 
 
@@ -35,10 +36,16 @@ class Writer(WritableFile):
                 f"{format_size(parts.MAX_OBJECT_SIZE)}"
             )
         self._settings = settings = client.settings
+        self._memory = _MEMORY if options.memory is None else options.memory
         self._new_upload = functools.partial(Upload, client, location, condition, like=like)
         self._begin()
+        preferred = settings.part_size
+        if options.memory is not None:  # smaller parts keep more connections busy
+            preferred = min(
+                preferred, max(parts.MIN_PART_SIZE, self._memory // settings.concurrency)
+            )
         self._part_size = functools.partial(
-            parts.part_size, preferred=settings.part_size, total=options.size
+            parts.part_size, preferred=preferred, total=options.size
         )
         # The part being filled: finished buffers, then bytes copied since the last of them.
         self._number = 1
@@ -51,7 +58,7 @@ class Writer(WritableFile):
         self._bytes_to_hold = options.head
         # To restart after a conflict, keep the parts, while they are no more than may be in flight.
         self._kept: dict[int, list[memoryview]] = {}
-        self._room_to_keep = min(settings.concurrency * settings.part_size, MEMORY_LIMIT)
+        self._room_to_keep = min(settings.concurrency * preferred, self._memory)
         self._restartable = bool(condition)
         super().__init__(location.uri, options)
         self._lend([self._head])
@@ -63,7 +70,7 @@ class Writer(WritableFile):
 
     def _begin(self) -> None:
         self._upload = self._new_upload()
-        self._sender = Sender(self._upload, self._settings.concurrency)
+        self._sender = Sender(self._upload, self._settings.concurrency, self._memory)
 
     def _write(self, data: memoryview) -> None:
         while len(data):
