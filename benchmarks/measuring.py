@@ -1,5 +1,6 @@
 """How everything is measured: side by side, interleaved, by medians."""
 
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -10,7 +11,10 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 ROUNDS = int(os.environ.get("BENCH_ROUNDS", "5"))
+_LEVELLED_BYTES = 2 << 30  # more than most jobs and their page cache take
 
 
 @dataclass(frozen=True)
@@ -53,12 +57,24 @@ def race(contenders, *, before=None, rounds=ROUNDS):
         for name, contender in contenders.items():
             if before:
                 before()
-            gc.collect()
+            _level_memory()
             start = time.perf_counter()
             result = contender()
             times[name].append(time.perf_counter() - start)
             del result
     return {name: statistics.median(samples[1:]) for name, samples in times.items()}
+
+
+def _level_memory():
+    """Gives every contender the memory of a new process, whatever ran before it.
+
+    Memory that the allocator kept would spare one its page faults. Memory that a hypervisor took
+    back would cost another several times as much as usual, so that is touched first.
+    """
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+    np.ones(_LEVELLED_BYTES, np.uint8)
 
 
 def in_fresh_process(function, *args):

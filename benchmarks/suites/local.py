@@ -85,7 +85,9 @@ def saves(scratch, what, model, at_least, limit=False):
 
 def raw_read(path, step=8 << 20):
     """The limit: the file into one fresh array, a thread a core, with nothing parsed or checked."""
-    data = np.empty(path.stat().st_size, np.uint8)
+    padded = np.empty(path.stat().st_size + 4096, np.uint8)
+    skip = -padded.ctypes.data % 4096  # some CPUs copy slowly to just past a page boundary
+    data = padded[skip : skip - 4096]
     with open(path, "rb") as file, ThreadPoolExecutor(cpu_count()) as pool:
         read = lambda at: os.preadv(file.fileno(), [data[at : at + step]], at)  # noqa: E731
         assert sum(pool.map(read, range(0, len(data), step))) == len(data)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from tensorquay import errors
+from tensorquay.checkpoint.staging import Staged, read_staged
 from tensorquay.formats.description import Catalog, StoredTensor
-from tensorquay.formats.dtypes import Array, DType
+from tensorquay.formats.dtypes import DType
 from tensorquay.formats.planner import Planner, Read, allocate
 from tensorquay.frameworks import Adapter, adapter_for, adapter_named, is_installed
 from tensorquay.text import quote
 
-_STAGING_SIZE = 256 << 20  # host memory held at once for arrays that end up somewhere else
+_COMPARISON_SIZE = 16 << 20  # of each of two tensors that are compared
 
 
 @dataclass(frozen=True)
@@ -42,15 +43,6 @@ class Placement:
         return {kind: (adapter_named(name), self.device) for kind, name in names.items()}
 
 
-class _Staged(NamedTuple):
-    """A tensor that passes through a host array on its way to a device or to its target."""
-
-    tensor: StoredTensor
-    adapter: Adapter
-    device: Any
-    target: Any
-
-
 def fill_tensors(
     catalog: Catalog,
     tensors: Sequence[StoredTensor],
@@ -63,7 +55,7 @@ def fill_tensors(
     repeats = _repeats(catalog, tensors, targets)
     values: dict[str, Any] = dict.fromkeys(tensor.name for tensor in tensors)
     reads: list[Read] = []
-    staged: list[_Staged] = []
+    staged: list[Staged] = []
     written: list[tuple[Adapter, Any]] = []
     checked: set[tuple[str, DType]] = set()
     for tensor in tensors:
@@ -76,7 +68,7 @@ def fill_tensors(
                 adapter = adapter_for(target)
                 assert adapter
                 if (memory := adapter.destination(target)) is None:
-                    staged.append(_Staged(tensor, adapter, None, target))
+                    staged.append(Staged(tensor, adapter, None, target))
                 else:
                     reads.append(Read(tensor, memory))
                     written.append((adapter, target))
@@ -90,14 +82,14 @@ def fill_tensors(
                 values[name] = adapter.wrap(memory, device, kind)
                 reads.append(Read(tensor, memory))
             else:
-                staged.append(_Staged(tensor, adapter, device, None))
+                staged.append(Staged(tensor, adapter, device, None))
         except errors.InvalidArgumentError as error:
             raise type(error)(f"cannot load {quote(name)} from {catalog.uri}: {error}") from None
     _require_agreement(catalog, tensors, repeats, planner)
     planner.read(reads)
     for adapter, target in written:
         adapter.filled(target)
-    _read_staged(staged, planner, values)
+    values.update(read_staged(staged, planner))
     for name, first in repeats.items():
         own = name in targets and targets[first] is values[first]  # filled in place, not replaced
         values[name] = targets[name] if own else values[first]
@@ -142,7 +134,7 @@ def _require_agreement(
             continue
         one, other = by_name[name], by_name[first]
         rest = tuple(map(range, one.shape[1:]))
-        rows = max(one.shape[0] * (_STAGING_SIZE // 16) // (one.nbytes or 1), 1) if one.shape else 1
+        rows = max(one.shape[0] * _COMPARISON_SIZE // (one.nbytes or 1), 1) if one.shape else 1
         for start in range(0, one.shape[0] if one.shape else 1, rows):
             region = (range(one.shape[0])[start : start + rows], *rest) if one.shape else None
             a, b = (planner.read_array(tensor, region).tobytes() for tensor in (one, other))
@@ -151,22 +143,3 @@ def _require_agreement(
                     f"{quote(name)} and {quote(first)} are one tensor in `into`, "
                     f"but differ in {catalog.uri}"
                 )
-
-
-def _read_staged(staged: Sequence[_Staged], planner: Planner, values: dict[str, Any]) -> None:
-    start = 0
-    while start < len(staged):
-        arrays: list[Array] = []
-        size = 0
-        while start + len(arrays) < len(staged) and size < _STAGING_SIZE:
-            arrays.append(allocate(staged[start + len(arrays)].tensor))
-            size += arrays[-1].nbytes
-        batch = list(zip(staged[start : start + len(arrays)], arrays, strict=True))
-        planner.read(Read(item.tensor, array) for item, array in batch)
-        for (tensor, adapter, device, target), array in batch:
-            if target is None:
-                values[tensor.name] = adapter.wrap(array, device, tensor.framework)
-            else:
-                values[tensor.name] = adapter.assign(target, array)
-        start += len(arrays)
-        del batch, array
