@@ -1,0 +1,319 @@
+"""A native plugin as a `FileSystem`.
+
+Plugins in the wild bend their contract: they report success for what is missing, rename by
+prefix, or call a failure NOT_FOUND. So the host checks the state of a name before it acts, for
+every plugin alike.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import posixpath
+import warnings
+from collections.abc import Iterator
+
+from tensorquay import errors
+from tensorquay.filesystems import (
+    Capabilities,
+    Entry,
+    FileStat,
+    FileSystem,
+    RandomAccessFile,
+    ReadOnlyMemoryRegion,
+    ReadOptions,
+    WritableFile,
+    WriteOptions,
+    uris,
+)
+from tensorquay.filesystems.contract import copy_bytes
+from tensorquay.plugins.native import abi, files
+from tensorquay.plugins.native.store import Store
+from tensorquay.threads import parallel_map
+
+_ABSENT = (errors.NotFoundError, errors.FailedPreconditionError)  # missing, or under a file
+
+
+class NativeFileSystem(FileSystem):
+    """The ABI does not say whether directories are real, so missing parents are made on demand."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._stages = store.has("rename_file")
+        self.capabilities = Capabilities(
+            atomic_write=self._stages,
+            pinned_reads=False,
+            empty_directories=store.has("create_dir"),
+            remote=True,  # most are, and a local one loses little to the cache
+            request_size=16 << 20,  # each read is followed by a stat, so reads should be few
+            max_gap=1 << 20,  # about what a network delivers in the time of one request
+        )
+
+    # Looking.
+
+    def canonical(self, uri: str) -> str:
+        # Tidied, because a plugin may take two spellings for one file; moving that would lose it.
+        name = uris.split(abi.decode(self._store.path(uri)))[1]
+        return posixpath.normpath("/" + name.lstrip("/")).rstrip("/")
+
+    def stat(self, uri: str) -> FileStat:
+        return self._stat(uri, "stat")
+
+    def list_dir(self, uri: str, prefix: str = "") -> Iterator[Entry]:
+        def describe(name: str) -> Entry | None:
+            stat = self._stat_or_none(uris.join(uri, name))  # None if deleted since the listing
+            return stat and Entry(name, stat)
+
+        names = [name for name in self._children(uri, "list") if name.startswith(prefix)]
+        return filter(None, parallel_map(describe, names, self.capabilities.concurrency))
+
+    def glob(self, pattern: str) -> list[str]:
+        if self._store.has("get_matching_paths"):
+            with contextlib.suppress(errors.UnimplementedError):
+                return sorted(set(self._store.matches(pattern)))
+        return super().glob(pattern)
+
+    def _stat(self, uri: str, operation: str) -> FileStat:
+        try:
+            return self._store.stat(uri, operation)
+        except errors.NotFoundError:
+            # A plugin may answer so whatever went wrong, an outage included. A listing tells.
+            with contextlib.suppress(*_ABSENT, errors.UnimplementedError):
+                self._store.children(uri, operation)
+            raise
+
+    def _file(self, uri: str, operation: str) -> FileStat:
+        stat = self._stat(uri, operation)
+        if stat.is_directory:
+            raise errors.IsDirectoryError(f"cannot {operation} {uri}: it is a directory")
+        return stat
+
+    def _children(self, uri: str, operation: str) -> list[str]:
+        try:
+            if names := self._store.children(uri, operation):
+                return names
+        except errors.FailedPreconditionError:
+            if self.is_file(uri):
+                raise _not_a_directory(operation, uri) from None
+            raise
+        if not self._stat(uri, operation).is_directory:
+            raise _not_a_directory(operation, uri)
+        return []
+
+    # Reading.
+
+    def open_read(self, uri: str, options: ReadOptions = ReadOptions()) -> RandomAccessFile:
+        return files.NativeReader(self._store, uri, self._file(uri, "read"), options)
+
+    def open_region(self, uri: str) -> ReadOnlyMemoryRegion:
+        self._file(uri, "map")
+        with contextlib.suppress(errors.UnimplementedError):
+            handle = self._store.open("new_read_only_memory_region_from_file", "map", uri)
+            return files.region(handle, uri)
+        return super().open_region(uri)
+
+    # Writing.
+
+    def open_write(self, uri: str, options: WriteOptions = WriteOptions()) -> WritableFile:
+        if options.head or not self._store.has("new_writable_file"):
+            lack = "cannot reserve a head" if options.head else "has no new_writable_file"
+            raise errors.UnimplementedError(f"cannot write {uri}: the plugin {lack}")
+        if options.exclusive:
+            warnings.warn(
+                f"a native plugin has no atomic create: {uri} needs a single writer",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            self._refuse_existing(uri)
+
+        def create() -> files.Output:
+            if options.exclusive:
+                self._refuse_existing(uri)
+            return self._create(uri, uri)
+
+        def publish(size: int) -> None:
+            if options.exclusive:
+                self._refuse_existing(uri)
+            self._publish(staged, uri, size)
+
+        if not self._stages:
+            self._target(uri, "write")
+            return files.SpooledWriter(uri, options, create)
+        staged = _staging_uri(uri)
+        output = self._create(staged, uri)  # first, so that a read-only plugin is asked no more
+        writer = files.StagedWriter(uri, options, output, publish, lambda: self._remove(staged))
+        try:
+            self._target(uri, "write")
+        except BaseException:
+            writer.abort()
+            raise
+        return writer
+
+    def open_append(self, uri: str) -> WritableFile:
+        old = self._target(uri, "append to")
+        try:
+            output = self._create(uri, uri, "new_appendable_file")
+        except errors.UnimplementedError:
+            return super().open_append(uri)
+        if old is None:
+            output.append(b"")
+            output.flush()
+        return files.Appender(uri, output, old.size if old else 0)
+
+    def copy_file(self, source: str, target: str) -> None:
+        size = self._file(source, "copy").size
+        if self.canonical(source) == self.canonical(target):
+            return
+        if size and self._stages and self._store.has("copy_file"):
+            self._target(target, "copy to")
+            staged = _staging_uri(target)
+            self._create(
+                staged, target
+            ).drop()  # makes the parents, and readies the plugin to write
+            try:
+                self._store.transfer("copy_file", "copy", source, staged)
+                self._publish(staged, target, size)
+                return
+            except BaseException as failure:
+                self._remove(staged)
+                if not isinstance(failure, errors.UnimplementedError):
+                    raise
+        super().copy_file(source, target)
+
+    def rename_file(self, source: str, target: str) -> None:
+        self._file(source, "move")
+        if not self._stages or self._takes_names_for_prefixes(source):
+            super().rename_file(source, target)
+        elif self.canonical(source) != self.canonical(target):
+            self._target(target, "move to")
+            try:
+                self._store.transfer("rename_file", "move", source, target)
+            except errors.NotFoundError:
+                self.create_dirs(uris.parent(target))
+                self._store.transfer("rename_file", "move", source, target)
+
+    def _takes_names_for_prefixes(self, file: str) -> bool:
+        """Whether this is an object store, where renaming "a" may take "a1" along."""
+        try:
+            self._store.children(file, "move")
+        except (*_ABSENT, errors.UnimplementedError):
+            return False
+        return True
+
+    def _target(self, uri: str, operation: str) -> FileStat | None:
+        """The file that writing `uri` would change, if there is one."""
+        stat = None
+        with contextlib.suppress(*_ABSENT, errors.UnimplementedError):
+            stat = self._store.stat(uri, operation)
+        if uri.endswith("/") or (stat and stat.is_directory):
+            raise errors.IsDirectoryError(f"cannot {operation} {uri}: it is a directory")
+        return stat
+
+    def _refuse_existing(self, uri: str) -> None:
+        if self.exists(uri):
+            raise errors.AlreadyExistsError(f"cannot create {uri}: it exists")
+
+    def _create(self, name: str, uri: str, member: str = "new_writable_file") -> files.Output:
+        """Opens `name`, which is `uri` or stands in for it."""
+        try:
+            return files.Output(self._store.open(member, "write", name), uri)
+        except errors.NotFoundError:
+            if not self._store.has("create_dir"):
+                raise
+        self.create_dirs(uris.parent(name))
+        return files.Output(self._store.open(member, "write", name), uri)
+
+    def _publish(self, staged: str, uri: str, size: int) -> None:
+        # Renaming by prefix reports success when there was nothing to rename.
+        stored = self._stat(staged, "publish").size if self._store.has("stat") else size
+        if stored != size:
+            raise errors.DataLossError(
+                f"cannot write {uri}: the plugin stored {stored} of its {size} bytes"
+            )
+        try:
+            self._store.transfer("rename_file", "move", staged, uri)
+        except (errors.FailedPreconditionError, errors.UnimplementedError) as refusal:
+            if size and not isinstance(refusal, errors.UnimplementedError):
+                raise
+            # Some plugins cannot move an empty file, which cannot be half-written anyway.
+            self._write_in_place(staged, uri)
+            self._remove(staged)
+
+    def _write_in_place(self, source: str, target: str) -> None:
+        create = functools.partial(self._create, target, target)
+        with (
+            self.open_read(source) as reader,
+            files.SpooledWriter(target, WriteOptions(), create) as writer,
+        ):
+            copy_bytes(reader, writer, self.capabilities.request_size)
+
+    def _remove(self, staged: str) -> None:
+        with contextlib.suppress(errors.Error):
+            self._store.call("delete_file", "delete", staged)
+
+    # Directories, and deleting.
+
+    def create_dir(self, uri: str) -> None:
+        if self.exists(uri):
+            raise errors.AlreadyExistsError(f"cannot create the directory {uri}: it exists")
+        try:
+            self._store.call("create_dir", "create the directory", uri)
+        except errors.NotFoundError:
+            if (parent := uris.parent(uri)) == uri or not uris.split(parent)[1]:
+                raise
+            self.create_dirs(parent)
+            self._store.call("create_dir", "create the directory", uri)
+        if not self.exists(uri):  # an object store that keeps no marker of its own accord
+            handle = self._store.open("new_writable_file", "create", uris.join(uri, ""))
+            marker = files.Output(handle, uri)
+            marker.append(b"")
+            marker.finish()
+
+    def delete_file(self, uri: str) -> None:
+        self._file(uri, "delete")
+        self._store.call("delete_file", "delete", uri)
+
+    def delete_dir(self, uri: str) -> None:
+        if self._children(uri, "delete"):
+            raise errors.FailedPreconditionError(f"cannot delete {uri}: it is not empty")
+        self._store.call("delete_dir", "delete", uri)
+
+    def delete_tree(self, uri: str) -> None:
+        if not self.exists(uri):
+            super().delete_tree(uri)  # which reports it
+            return
+        try:
+            counts = ctypes.c_uint64(), ctypes.c_uint64()
+            self._store.call("delete_recursively", "delete", uri, *counts)
+        except errors.Error:
+            self._unlink_all(uri)
+        if self.exists(uri):
+            super().delete_tree(uri)  # which finishes, or names what remains
+
+    def _unlink_all(self, root: str) -> None:
+        """Deletes the files of a tree without asking what they are.
+
+        `stat` shows a link to a directory as a directory, so a walk would go through it and
+        delete what lies outside. Deleting it as a file first removes only the link.
+        """
+
+        def unlink(uri: str) -> list[str]:
+            with contextlib.suppress(errors.Error):
+                with contextlib.suppress(errors.FailedPreconditionError):
+                    self._store.call("delete_file", "delete", uri)
+                return [uris.join(uri, name) for name in self._store.children(uri, "delete")]
+            return []
+
+        level = [root]
+        while level:
+            found = parallel_map(unlink, level, self.capabilities.concurrency)
+            level = [uri for children in found for uri in children]
+
+
+def _staging_uri(uri: str) -> str:
+    return uris.join(uris.parent(uri), uris.staging_name(uris.basename(uri)))
+
+
+def _not_a_directory(operation: str, uri: str) -> errors.Error:
+    return errors.NotDirectoryError(f"cannot {operation} {uri}: it is not a directory")

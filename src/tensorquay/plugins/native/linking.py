@@ -1,0 +1,119 @@
+"""Opening a plugin so that it binds to our support library, whether or not TensorFlow is loaded.
+
+TensorFlow's symbols are global, and a library under TensorFlow's name would break its import. So
+a private copy of the plugin is opened, with that dependency renamed, and RTLD_DEEPBIND puts our
+functions first. The file itself is untouched, and TensorFlow can load it in the same process.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import re
+from pathlib import Path
+
+from tensorquay import errors
+from tensorquay.plugins.native import elf
+from tensorquay.plugins.native.compiled import library_path
+from tensorquay.text import listing, printable
+
+ENTRY_POINT = "TF_InitPlugin"
+
+_THEIRS = "libtensorflow_framework.so.2"
+_OURS = "libtensorquay_framework.so.2"  # the SONAME in setup.py; it must be of the same length
+_TENSORFLOW_SYMBOL = re.compile(r"(TF|TFE|TSL)_|_Z[A-Z]*(3tsl|10tensorflow)")
+
+
+def _support_path() -> str:
+    return library_path("tensorquay.plugins.native._support", "load a native plugin")
+
+
+@functools.cache
+def support() -> ctypes.PyDLL:
+    """The status functions that plugins are bound to. They are too quick to release the GIL."""
+    library = ctypes.PyDLL(_support_path())
+    for name, result, arguments in [
+        ("TF_NewStatus", ctypes.c_void_p, []),
+        ("TF_DeleteStatus", None, [ctypes.c_void_p]),
+        ("TF_GetCode", ctypes.c_int, [ctypes.c_void_p]),
+        ("TF_Message", ctypes.c_char_p, [ctypes.c_void_p]),
+    ]:
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def link(path: str) -> ctypes.CDLL:
+    """Opens the plugin at `path`, for good. A file that is refused has had none of its code run."""
+    ours = Path(_support_path()).read_bytes()
+    if not hasattr(os, "RTLD_DEEPBIND") or not hasattr(os, "memfd_create"):
+        raise errors.UnimplementedError(
+            f"cannot load the plugin {path}: that needs a Python built for glibc 2.27 or later"
+        )
+    plugin = _read(path, elf.architecture(ours))
+    # Left to the linker, these would bind to a loaded TensorFlow, which has other statuses.
+    wanted = {name for name in plugin.imports if _TENSORFLOW_SYMBOL.match(name)}
+    if missing := wanted - elf.SharedLibrary(bytearray(ours)).exports:
+        raise errors.FailedPreconditionError(
+            f"cannot load the plugin {path}: it needs symbols of TensorFlow's that tensorquay "
+            f"does not supply: {listing(sorted(missing))}"
+        )
+    if at := plugin.needed.pop(_THEIRS, None):
+        plugin.image[at : at + len(_OURS)] = _OURS.encode()
+    support()
+    # The copy has no directory, so the bundle finds the plugin's dependencies for it.
+    origin = os.path.dirname(path)
+    search_path = plugin.search_path.replace("${ORIGIN}", origin).replace("$ORIGIN", origin)
+    try:
+        copy = _in_memory(os.path.basename(path), plugin.image)
+        needed = [_OURS, *_preloaded_allocator(), copy, *plugin.needed]
+        bundle = _in_memory("bundle", elf.bundle(plugin, needed, search_path))
+        return ctypes.CDLL(bundle, os.RTLD_LOCAL | os.RTLD_DEEPBIND)
+    except OSError as cause:
+        reason = re.sub(r"^/proc/self/fd/\d+: ", "", str(cause))
+        raise errors.FailedPreconditionError(
+            f"cannot load the plugin {path}: {printable(reason)}"
+        ) from None
+
+
+def _read(path: str, architecture: str) -> elf.SharedLibrary:
+    try:
+        with open(path, "rb") as file:
+            found = elf.architecture(file.read(64))
+            if found != architecture:
+                raise elf.NotLoadable(f"built for {found}, and this process is {architecture}")
+            file.seek(0)
+            plugin = elf.SharedLibrary(bytearray(file.read()))
+        if ENTRY_POINT not in plugin.exports:
+            raise elf.NotLoadable(f"not a filesystem plugin: it does not export {ENTRY_POINT}")
+    except OSError as cause:
+        raise errors.from_os_error(cause, "load the plugin", path) from None
+    except elf.NotLoadable as reason:
+        raise errors.InvalidArgumentError(
+            f"cannot load the plugin {path}: it is {reason}"
+        ) from None
+    return plugin
+
+
+def _in_memory(name: str, content: bytes | bytearray) -> str:
+    # Never closed: the linker knows a library by its path, so the number must not be reused.
+    descriptor = os.memfd_create(name[:48])
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(content)
+    return f"/proc/self/fd/{descriptor}"
+
+
+def _preloaded_allocator() -> list[str]:
+    """The library that replaces malloc in this process, as tcmalloc or jemalloc may.
+
+    RTLD_DEEPBIND alone would give the plugin glibc's `free` for what `strdup` got from that one.
+    """
+    process = ctypes.CDLL(None)
+    libc = ctypes.CDLL("libc.so.6")
+    malloc, usual = (ctypes.cast(library.malloc, ctypes.c_void_p) for library in (process, libc))
+    info = (ctypes.c_char_p * 4)()  # Dl_info, of which the first field is the file name
+    if malloc.value == usual.value or not process.dladdr(malloc, info):
+        return []
+    name = os.fsdecode(info[0])
+    return [name] if ".so" in os.path.basename(name) else []
