@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from itertools import islice
+from typing import Any
 
 from tensorquay.errors import InvalidArgumentError
 
@@ -57,5 +58,12 @@ def quote(value: object, limit: int = 200) -> str:
 
 def listing(names: Collection[object], limit: int = 10) -> str:
     """The first few `names`, quoted, and how many more there are."""
-    shown = ", ".join(quote(name) for name in islice(names, limit))
-    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
+    return summary(names, limit, quote, ", ")
+
+
+def summary(
+    items: Collection[Any], limit: int = 5, show: Callable[[Any], str] = str, between: str = "; "
+) -> str:
+    """The first few `items`, and how many more there are."""
+    shown = between.join(map(show, islice(items, limit)))
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"

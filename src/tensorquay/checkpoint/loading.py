@@ -14,6 +14,7 @@ from tensorquay.formats.description import Catalog
 from tensorquay.formats.opening import open_catalog
 from tensorquay.formats.planner import Planner
 from tensorquay.progress import progress_bar
+from tensorquay.text import summary
 
 Keys = Iterable[str] | Callable[[str], object]
 
@@ -58,6 +59,12 @@ def load(
 
     def attempt() -> Any:
         with open_catalog(uri, verify=verify) as catalog:
+            if keys is None and catalog.omissions:
+                raise errors.UnimplementedError(
+                    f"cannot load all of {uri}: it holds {summary(catalog.omissions)}, and "
+                    "tensorquay runs no code from a file. To load the tensors without that, "
+                    "pass keys=lambda name: True, or use open_tensors"
+                )
             names = select_names(catalog, keys)
             tensors = catalog.select(names)
             match = Match() if into is None else match_into(catalog, tensors, into, strict, wanted)

@@ -19,7 +19,7 @@ from tensorquay.formats.structure import (
     walk,
 )
 from tensorquay.frameworks import adapter_for
-from tensorquay.text import listing
+from tensorquay.text import listing, summary
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def match_into(
     problems = {
         "missing from the checkpoint": listing(missing),
         "in the checkpoint only": listing(unexpected),
-        "different": "; ".join(mismatched[:10]) + ("; and more" if mismatched[10:] else ""),
+        "different": summary(mismatched, 10),
     }
     if strict and any(problems.values()):
         details = ". ".join(f"{kind.capitalize()}: {s}" for kind, s in problems.items() if s)

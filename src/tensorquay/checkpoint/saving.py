@@ -24,6 +24,7 @@ def save(
     overwrite: bool = True,
     durable: bool = True,
     max_shard_size: int | str | None = None,
+    compress: bool = False,
     progress: bool = False,
 ) -> None:
     """Stores `state` at `uri`, with checksums. A failure or a kill leaves what was there.
@@ -37,6 +38,7 @@ def save(
         overwrite: If false, an existing checkpoint raises `AlreadyExistsError`, even in a race.
         durable: Wait until a local save would survive a power loss.
         max_shard_size: Tensor bytes in each file of a directory, such as "2GB".
+        compress: Deflate the members of an ``.npz``.
         progress: Show a bar on standard error.
     """
     uri = uris.as_uri(uri)
@@ -45,7 +47,11 @@ def save(
     total = sum(tensor.nbytes for tensor in contents.tensors) if progress else None
     with progress_bar(f"Saving {uris.basename(uri)}", total, show=progress) as advance:
         options = SaveOptions(
-            overwrite=overwrite, durable=durable, max_shard_size=limit, advance=advance
+            overwrite=overwrite,
+            durable=durable,
+            max_shard_size=limit,
+            compress=compress,
+            advance=advance,
         )
         write_checkpoint(uri, contents, options, format)
 

@@ -91,6 +91,7 @@ class SaveOptions:
     overwrite: bool = True
     durable: bool = True
     max_shard_size: int | None = None
+    compress: bool = False
     memory: int | None = None
     """About the most that the backend may hold of blocks that were made for it."""
     advance: Advance = no_progress

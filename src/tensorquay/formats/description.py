@@ -82,6 +82,9 @@ class StoredTensor(NamedTuple):
 class Catalog:
     """An open checkpoint: its tensors by stored name, and the state that they belong to."""
 
+    omissions: Sequence[str] = ()
+    """What the stored state holds that is not rebuilt, such as "a.Config at state['config']"."""
+
     def __init__(
         self,
         uri: str,

@@ -8,7 +8,7 @@ import click
 
 from tensorquay.cli import output
 from tensorquay.formats.opening import open_catalog
-from tensorquay.text import format_size, quote
+from tensorquay.text import format_size, quote, summary
 
 
 @click.command("inspect")
@@ -18,6 +18,8 @@ def command(uri: str, as_json: bool) -> None:
     """List a checkpoint's tensors, from its headers alone."""
     with open_catalog(uri) as catalog:
         tensors = catalog.select(catalog.names)
+    if catalog.omissions:
+        output.notice(f"not shown: {summary(catalog.omissions)}")
     total = sum(tensor.nbytes for tensor in tensors)
     if as_json:
         rows = [
@@ -30,8 +32,8 @@ def command(uri: str, as_json: bool) -> None:
             }
             for tensor in tensors
         ]
-        summary = {"uri": uri, "format": catalog.format, "nbytes": total}
-        output.as_json({**summary, "metadata": catalog.metadata, "tensors": rows})
+        overview = {"uri": uri, "format": catalog.format, "nbytes": total}
+        output.as_json({**overview, "metadata": catalog.metadata, "tensors": rows})
         return
     output.table(
         ["name", "dtype", "shape", "size"],
