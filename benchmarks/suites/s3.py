@@ -49,7 +49,7 @@ def loading(uri, weights, scratch):
     for peer in peers:
         target = 1.5 if peer == fastest else None
         yield Comparison("S3 load", times["ours"], peer, times[peer], at_least=target)
-    yield Comparison("S3 load", times["ours"], "the link: bare ranged GETs", times["bare"])
+    yield Comparison("S3 load", times["ours"], "the link and MinIO: bare GETs", times["bare"])
 
 
 def saving(uri, weights):
@@ -63,7 +63,7 @@ def saving(uri, weights):
     )
     _check("tensorquay", tq.load(ours), weights)
     yield Comparison("S3 save", times["ours"], "s3torchconnector", times["peer"], at_least=1.2)
-    yield Comparison("S3 save", times["ours"], "the link: bare part PUTs", times["bare"])
+    yield Comparison("S3 save", times["ours"], "the link and MinIO: bare PUTs", times["bare"])
 
 
 def slicing(uri, weights, link):
@@ -93,7 +93,7 @@ def runai_loader(uri, concurrency=4, part_size=32 * MIB):
     return load
 
 
-def boto3_loader(uri, scratch, concurrency=32, part_size=16 * MIB):
+def boto3_loader(uri, scratch, concurrency=64, part_size=16 * MIB):
     from boto3.s3.transfer import TransferConfig
 
     client = _boto3_client()
@@ -135,7 +135,7 @@ def _download_and_map(download, uri, scratch):
     return tensors
 
 
-def connector_saver(uri, weights, gigabits=10, part_size=8 * MIB):
+def connector_saver(uri, weights, gigabits=5, part_size=8 * MIB):
     import torch
     from s3torchconnector import S3Checkpoint, S3ClientConfig
 

@@ -40,7 +40,7 @@ class RequestBody:
         """The next run of bytes. The HTTP library sends whatever it gets, so `size` is ignored."""
         if self._cancelled and self._cancelled.is_set():
             raise ConnectionAbortedError("the upload was called off")
-        pieces = []
+        pieces: list[memoryview] = []
         room = _SEND_STEP
         # Small buffers are joined: a copy costs less than a packet for each.
         while self._unsent and (not pieces or len(self._unsent[0]) <= room):

@@ -53,6 +53,7 @@ class Client:
         action: str,
         location: Location,
         cancelled: threading.Event | None = None,
+        /,
         **parameters: Any,
     ) -> Reply:
         """The reply to `operation` on a bucket. An error says "cannot `action` URI: ..."."""

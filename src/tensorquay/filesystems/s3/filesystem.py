@@ -71,7 +71,7 @@ class S3FileSystem(FileSystem):
         Args:
             encryption: "AES256" (SSE-S3), "aws:kms" or "aws:kms:dsse". `kms_key_id` implies KMS.
             checksums: Send a CRC32C with each upload, for the store to check.
-            concurrency: Requests in flight for one bulk read, upload or copy.
+            concurrency: Requests in flight for one bulk read or copy. An upload has half as many.
             part_size: The smallest part of an upload, and the most that one PUT carries.
             connect_timeout: Seconds to wait for a connection, or for it to take more bytes.
             read_timeout: Seconds to wait for the next bytes of a reply.

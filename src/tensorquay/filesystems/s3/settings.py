@@ -60,6 +60,11 @@ class Settings:
             return f"retry must be a RetryPolicy, not {self.retry!r}"
         return None
 
+    @property
+    def parts_in_flight(self) -> int:
+        """Fewer than the reads, since a part holds memory at both ends until it is stored."""
+        return (self.concurrency + 1) // 2
+
     def storage_parameters(self) -> dict[str, str]:
         """What every request that creates an object says about how to store it."""
         parameters = {

@@ -37,9 +37,7 @@ def _list(client: Client, directory: Location, prefix: str) -> tuple[list[Reply]
     uploads: list[Reply] = []
     markers: dict[str, str] = {}
     while True:
-        page = client.call(
-            "ListMultipartUploads", _ACTION, directory, None, Prefix=prefix, **markers
-        )
+        page = client.call("ListMultipartUploads", _ACTION, directory, Prefix=prefix, **markers)
         uploads += page.get("Uploads", ())
         if not page.get("IsTruncated"):
             return uploads, page["ResponseMetadata"]["HTTPHeaders"].get("server") == "AmazonS3"

@@ -42,7 +42,7 @@ class Writer(WritableFile):
         preferred = settings.part_size
         if options.memory is not None:  # smaller parts keep more connections busy
             preferred = min(
-                preferred, max(parts.MIN_PART_SIZE, self._memory // settings.concurrency)
+                preferred, max(parts.MIN_PART_SIZE, self._memory // settings.parts_in_flight)
             )
         self._part_size = functools.partial(
             parts.part_size, preferred=preferred, total=options.size
@@ -58,7 +58,7 @@ class Writer(WritableFile):
         self._bytes_to_hold = options.head
         # To restart after a conflict, keep the parts, while they are no more than may be in flight.
         self._kept: dict[int, list[memoryview]] = {}
-        self._room_to_keep = min(settings.concurrency * preferred, self._memory)
+        self._room_to_keep = min(settings.parts_in_flight * preferred, self._memory)
         self._restartable = bool(condition)
         super().__init__(location.uri, options)
         self._lend([self._head])
@@ -70,7 +70,7 @@ class Writer(WritableFile):
 
     def _begin(self) -> None:
         self._upload = self._new_upload()
-        self._sender = Sender(self._upload, self._settings.concurrency, self._memory)
+        self._sender = Sender(self._upload, self._settings.parts_in_flight, self._memory)
 
     def _write(self, data: memoryview) -> None:
         while len(data):
