@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import posixpath
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import ClassVar
@@ -255,8 +257,19 @@ class FileSystem:
     def rename_file(self, source: str, target: str) -> None:
         """Moves a file, replacing `target`. The source stays until the target is complete."""
         self.copy_file(source, target)
-        if self.canonical(source) != self.canonical(target):
+        old, new = self.canonical(source), self.canonical(target)
+        if old == new:
+            return
+        if _loosely(old) != _loosely(new):
             self.delete_file(source)
+            return
+        # The store may take these for one file although `canonical` does not, so keep a spare.
+        spare = uris.join(uris.parent(source), uris.staging_name(uris.basename(source)))
+        self.copy_file(source, spare)
+        self.delete_file(source)
+        if not self.is_file(target):
+            self.copy_file(spare, target)
+        self.delete_file(spare)
 
     def rename_dir(self, source: str, target: str) -> None:
         """Moves a directory to a name that is free or is an empty directory.
@@ -331,6 +344,11 @@ class FileSystem:
         return errors.UnimplementedError(
             f"cannot {operation} {uri}: {type(self).__name__} does not support that"
         )
+
+
+def _loosely(name: str) -> str:
+    """`name` as the most forgiving store would see it."""
+    return unicodedata.normalize("NFC", posixpath.normpath(name.strip("/")).casefold())
 
 
 def copy_bytes(reader: RandomAccessFile, writer: WritableFile, step: int) -> None:

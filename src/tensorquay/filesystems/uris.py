@@ -47,7 +47,7 @@ def join(directory: str, name: str) -> str:
 
 def components(uri: str) -> list[str]:
     """The names on the way to `uri`, for a filesystem where repeated slashes count as one."""
-    return [] if uri == "." else [name for name in split(uri)[1].split("/") if name]
+    return [name for name in split(f"{uri}/".removeprefix("./"))[1].split("/") if name]
 
 
 def basename(uri: str) -> str:

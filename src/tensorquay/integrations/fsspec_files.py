@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
+import io
 from collections.abc import Callable
 from typing import Any
 
 from tensorquay.files.readers import BinaryReader
-from tensorquay.files.writers import BinaryWriter
 from tensorquay.filesystems import WritableFile
+from tensorquay.filesystems.handles import Buffer, byte_view
 
 
 class SizedReader(BinaryReader):
@@ -23,12 +23,8 @@ class Compressor(WritableFile):
     """Passes bytes through a codec. It closes the file beneath, which most codecs do not."""
 
     def __init__(self, file: WritableFile, codec: Callable[..., Any]) -> None:
-        self._beneath = BinaryWriter(file, "wb")
-        try:
-            self._codec = codec(self._beneath, mode="w")
-        except BaseException:
-            self._beneath.abort()
-            raise
+        self._file = file
+        self._codec = codec(_Outlet(file), mode="w")
         super().__init__(file.uri)
 
     def _write(self, data: memoryview) -> None:
@@ -36,12 +32,29 @@ class Compressor(WritableFile):
 
     def _publish(self) -> None:
         self._codec.close()
-        self._beneath.close()
+        self._file.close()
 
     def _discard(self) -> None:
-        self._beneath.abort()
-        with contextlib.suppress(ValueError):  # it wants to write a trailer
-            self._codec.close()
+        self._file.abort()
+        self._codec.close()
+
+
+class _Outlet(io.RawIOBase):
+    """Where a codec writes. The trailer of a file that was given up goes nowhere."""
+
+    def __init__(self, file: WritableFile) -> None:
+        self._file = file
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._file.tell()
+
+    def write(self, data: Buffer, /) -> int:
+        if not self._file.closed:
+            self._file.append(data)
+        return len(byte_view(data))
 
 
 class Deferred(WritableFile):

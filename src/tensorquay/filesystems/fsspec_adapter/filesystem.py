@@ -143,11 +143,6 @@ class FsspecFileSystem(FileSystem):
             self._check_target(target, exclusive=False)
             with self._connections.using(f"move {source} to", target) as (backend, path):
                 backend.mv(self._connections.locate(source)[1], path)
-        elif old != new and posixpath.normpath(old) == posixpath.normpath(new):
-            # If the backend takes these for one file, deleting the source would lose it.
-            raise errors.InvalidArgumentError(
-                f"cannot move {source} to {target}: they may be the same file"
-            )
         else:
             super().rename_file(source, target)
 

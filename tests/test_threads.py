@@ -1,0 +1,59 @@
+import threading
+
+import pytest
+
+from tensorquay.threads import parallel_map
+
+
+def test_jobs_run_side_by_side_and_results_keep_their_order():
+    barrier, threads = threading.Barrier(3), set()
+
+    def job(item):
+        barrier.wait(30)
+        threads.add(threading.current_thread())
+        return -item
+
+    assert parallel_map(job, range(9), 3) == [-item for item in range(9)]
+    assert [thread for thread in threads if thread.is_alive()] == [threading.current_thread()]
+    assert len(threads) == 3
+
+
+@pytest.mark.parametrize("failure", [ValueError, KeyboardInterrupt])
+def test_a_failure_stops_new_jobs(failure):
+    caller, barrier, started, others = threading.current_thread(), threading.Barrier(2), [], []
+
+    def job(item):
+        started.append(item)
+        if threading.current_thread() is not caller:
+            others.append(threading.current_thread())
+            barrier.wait(30)
+            raise failure
+        barrier.wait(30)
+        others[0].join()
+
+    with pytest.raises(failure):
+        parallel_map(job, range(100), 2)
+    assert sorted(started) == [0, 1]
+
+
+def test_an_interruption_outranks_an_error():
+    barrier = threading.Barrier(2)
+
+    def job(failure):
+        barrier.wait(30)
+        raise failure
+
+    with pytest.raises(KeyboardInterrupt):
+        parallel_map(job, [ValueError, KeyboardInterrupt], 2)
+
+
+def test_jobs_may_start_jobs():
+    assert parallel_map(lambda n: sum(parallel_map(abs, range(n), 2)), [3, 4, 5], 2) == [3, 6, 10]
+
+
+def test_it_carries_on_when_no_thread_can_start(monkeypatch):
+    def refuse(self):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert parallel_map(abs, [-1, -2], 8) == [1, 2]
