@@ -5,16 +5,6 @@
 ``TENSORQUAY_CACHE_SIZE`` and ``TENSORQUAY_CACHE_BLOCK_SIZE`` give the sizes before that call.
 """
 
-from tensorquay.cache.blocks import BlockCache
-from tensorquay.cache.expiring import ExpiringCache
 from tensorquay.cache.process import Settings, clear, configure, settings, used_bytes
 
-__all__ = [
-    "BlockCache",
-    "ExpiringCache",
-    "Settings",
-    "clear",
-    "configure",
-    "settings",
-    "used_bytes",
-]
+__all__ = ["Settings", "clear", "configure", "settings", "used_bytes"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 import time
@@ -24,8 +25,8 @@ class CachedFile:
     """One version of one file. It lives as long as a block or a reader refers to it."""
 
     signature: Hashable
-    resident: dict[int, float] = field(default_factory=dict)
-    """When each block in memory arrived, oldest first."""
+    resident: dict[int, _Block] = field(default_factory=dict)
+    """The blocks in memory, oldest first."""
     pending: dict[int, Claim] = field(default_factory=dict)
 
 
@@ -41,11 +42,24 @@ class Claim:
     done: threading.Event = field(default_factory=threading.Event)
 
 
-class _Blocks(LRUCache[tuple[CachedFile, int], memoryview]):
-    def popitem(self) -> tuple[tuple[CachedFile, int], memoryview]:
-        (file, index), block = super().popitem()
-        del file.resident[index]
-        return (file, index), block
+@dataclass(eq=False, slots=True)
+class _Block:
+    data: memoryview
+    arrived: float
+    used: int = 0
+
+
+_Place = tuple[CachedFile, int, int]
+"""The file and index of a block, and its length."""
+
+
+class _Blocks(LRUCache[_Block, _Place]):
+    """Each block and where it belongs, in the order of eviction."""
+
+    def popitem(self) -> tuple[_Block, _Place]:
+        block, place = super().popitem()
+        del place[0].resident[place[1]]
+        return block, place
 
 
 class BlockCache:
@@ -81,7 +95,10 @@ class BlockCache:
     def _start_afresh(self) -> None:
         floor = min(_MIN_CHARGE, self.block_size)
         self._lock = threading.Lock()
-        self._blocks = _Blocks(self.capacity, lambda block: max(len(block), floor))
+        self._blocks = _Blocks(self.capacity, lambda place: max(place[2], floor))
+        # A hit takes no lock. It is noted here, and reaches the LRU before that next evicts.
+        self._used: set[_Block] = set()
+        self._ticks = itertools.count()
         self._admitted = 0
         self._streams: dict[Hashable, int] = {}
         self._pruner: threading.Thread | None = None
@@ -146,14 +163,16 @@ class BlockCache:
 
     def hit(self, file: CachedFile, index: int) -> memoryview | None:
         """A block, if it is in memory."""
-        with self._lock:
-            if self.max_staleness:
+        if self.max_staleness:
+            with self._lock:
                 self._drop_if_stale(file)
-            if index not in file.resident:
-                return None
-            block = self._blocks[file, index]
+        block = file.resident.get(index)
+        if block is None:
+            return None
+        block.used = next(self._ticks)
+        self._used.add(block)
         CACHE_HITS.add()
-        return block
+        return block.data
 
     def gather(
         self, file: CachedFile, indices: range, longest: int, *, ahead: bool = False
@@ -167,8 +186,10 @@ class BlockCache:
         with self._lock:
             self._drop_if_stale(file)
             for index in indices:
-                if index in file.resident:
-                    found.append(self._blocks[file, index])
+                if block := file.resident.get(index):
+                    block.used = next(self._ticks)
+                    self._used.add(block)
+                    found.append(block.data)
                     continue
                 if index not in file.pending:
                     last = claims[-1] if claims else None
@@ -198,6 +219,7 @@ class BlockCache:
                     return
                 self._check_end(claim, blocks)
                 claim.blocks = blocks
+                self._apply_uses()
                 for index in wanted:
                     self._admit(file, index, blocks[index - claim.first])
         finally:
@@ -230,12 +252,18 @@ class BlockCache:
                     )
                 return
 
-    def _admit(self, file: CachedFile, index: int, block: memoryview) -> None:
-        if not self.enabled or not len(block):
+    def _apply_uses(self) -> None:
+        used = [self._used.pop() for _ in range(len(self._used))]
+        for block in sorted(used, key=lambda block: block.used):
+            self._blocks.get(block)
+
+    def _admit(self, file: CachedFile, index: int, data: memoryview) -> None:
+        if not self.enabled or not len(data):
             return
-        self._blocks[file, index] = block
-        file.resident[index] = self._clock()
-        self._admitted += len(block)
+        block = _Block(data, self._clock())
+        self._blocks[block] = file, index, len(data)
+        file.resident[index] = block
+        self._admitted += len(data)
         if self.max_staleness and self._pruner is None:
             pruner = threading.Thread(
                 target=_prune_until,
@@ -247,15 +275,16 @@ class BlockCache:
             self._pruner = pruner
 
     def _drop(self, file: CachedFile) -> None:
-        for index in file.resident:
-            del self._blocks[file, index]
+        for block in file.resident.values():
+            del self._blocks[block]
+            self._used.discard(block)
         file.resident.clear()
         file.pending.clear()
 
     def _drop_if_stale(self, file: CachedFile) -> None:
         if self.max_staleness and file.resident:
             oldest = next(iter(file.resident.values()))
-            if self._clock() - oldest > self.max_staleness:
+            if self._clock() - oldest.arrived > self.max_staleness:
                 self._drop(file)
 
     def _drop_forgotten(self) -> None:

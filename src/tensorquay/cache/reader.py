@@ -16,8 +16,8 @@ Fetch = Callable[[int, Sequence[memoryview]], int]
 
 _STREAK = 3  # a buffered file splits one read in two, so two in a row prove nothing
 _GROWTH = 4  # the window over the bytes read in order: it is full after four round trips
-_MAX_SPLIT = 8  # an eighth of a backend's favourite request still outlasts the round trip
-_MIN_REQUEST_BLOCKS = 8  # a smaller readahead request is all latency
+_MAX_SPLIT = 4  # a quarter of a backend's favourite request still outlasts the round trip
+_MIN_REQUEST_BLOCKS = 64  # with fewer, making requests takes as much CPU as receiving them
 
 
 class BlockReader:
@@ -51,32 +51,42 @@ class BlockReader:
         self._stream = object()
         # The present run of reads in order. Threads may race on these: they are only hints.
         self._run_start = self._run_end = self._run_reads = 0
+        self._run_last = -1
         self._requested = 0  # the first block that readahead has not asked for
         self._review_at = 0
 
-    def read_into(self, offset: int, buffer: memoryview) -> int:
-        """Fills flat bytes from `offset`; the count is short only at the end of the file.
-
-        Raises `OutOfRangeError` if `offset` is at or past the end.
-        """
-        length = len(buffer)
+    def peek(self, offset: int, length: int) -> memoryview | None:
+        """The bytes asked for, if one block in memory has them all. If not, call `fill`."""
         end = offset + length
         block_size = self._block_size
-        if 0 <= offset - self._run_end < block_size:
+        if self._run_last < offset < self._run_end + block_size:
             self._run_reads += 1
             if end > self._review_at and self._run_reads > 1:
                 self._read_ahead(offset, end)
         else:
             self._run_start, self._run_reads = offset, 1
             self._requested = self._review_at = 0
-        self._run_end = end
+        self._run_last, self._run_end = offset, end
         start = offset % block_size
         if start + length <= block_size and end <= self._size:
             block = self.cache.hit(self._file, offset // block_size)
             if block is not None and start + length <= len(block):
-                buffer[:] = block[start : start + length]
-                return length
-        if not length:
+                return block[start : start + length]
+        return None
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        """Fills flat bytes from `offset`; the count is short only at the end of the file.
+
+        Raises `OutOfRangeError` if `offset` is at or past the end.
+        """
+        if (data := self.peek(offset, len(buffer))) is None:
+            return self.fill(offset, buffer)
+        buffer[:] = data
+        return len(data)
+
+    def fill(self, offset: int, buffer: memoryview) -> int:
+        """The rest of `read_into`, after a `peek` that found nothing."""
+        if not len(buffer):
             return 0
         count = 0
         if offset < self._size:
@@ -171,7 +181,7 @@ class BlockReader:
         )
         if window < 1:
             return
-        step = max(-(-window // self._concurrency), min(-(-window // 2), _MIN_REQUEST_BLOCKS))
+        step = max(-(-window // self._concurrency), min(-(-window // 4), _MIN_REQUEST_BLOCKS))
         step = min(step, self._longest)
         while first < total and first + step <= following + window:
             indices = range(first, min(first + step, total))

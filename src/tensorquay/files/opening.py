@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import codecs
 import io
-from typing import IO, Any, Literal, overload
+from typing import Any, Literal, overload
 
 from tensorquay.errors import InvalidArgumentError, InvalidTypeError
-from tensorquay.files.readers import TextReader, open_reader
+from tensorquay.files.readers import Reader, TextReader, open_reader
 from tensorquay.files.writers import BinaryWriter, TextWriter, open_writer
 from tensorquay.filesystems import uris
 
@@ -29,7 +29,7 @@ def open(
     newline: str | None = None,
 ) -> io.TextIOWrapper: ...
 @overload
-def open(uri: uris.UriLike, mode: Literal["rb"]) -> io.BufferedReader: ...
+def open(uri: uris.UriLike, mode: Literal["rb"]) -> Reader: ...
 @overload
 def open(
     uri: uris.UriLike, mode: Literal["wb", "xb", "ab"], *, durable: bool = False
@@ -53,7 +53,7 @@ def open(
     errors: str | None = None,
     newline: str | None = None,
     durable: bool = False,
-) -> IO[Any]: ...
+) -> Any: ...
 def open(
     uri: uris.UriLike,
     mode: str = "r",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import operator
 import os
+import threading
 from typing import Any
 
 from tensorquay import errors
@@ -12,36 +13,37 @@ from tensorquay.cache import process
 from tensorquay.files import disk
 from tensorquay.files.views import cached_filesystem
 from tensorquay.filesystems import RandomAccessFile, ReadOptions
+from tensorquay.filesystems.caching import filled_bytes
 from tensorquay.filesystems.handles import Buffer, byte_view
 
-_CACHED_BUFFER = 4 << 10  # the blocks are the real buffer; more here is only more to copy
-_LOCAL_BUFFER = 32 << 10  # copying this much costs about as much as the call that gets it
+_BUFFER = 32 << 10  # copying this much costs about as much as the call that gets it
 _UNCACHED_BUFFER = 1 << 20  # with the cache off, every refill is a round trip
 
 
-def open_reader(uri: str) -> io.BufferedReader:
+def open_reader(uri: str) -> Reader:
     """A binary file object for the present version of `uri`."""
     if stream := disk.open_stream(uri):
         return io.BufferedReader(stream)
     filesystem = cached_filesystem(uri)
-    prefetch, buffer_size = 0, _LOCAL_BUFFER
-    if filesystem.capabilities.remote:
+    remote = filesystem.capabilities.remote
+    if remote and process.current().blocks.enabled:
         # With the first block on the way as it opens, a small file takes one request.
-        cached = process.current().blocks.enabled
-        prefetch, buffer_size = (1, _CACHED_BUFFER) if cached else (0, _UNCACHED_BUFFER)
-    file = filesystem.open_read(uri, ReadOptions(prefetch=prefetch, allow_growth=True))
-    return BinaryReader(file, buffer_size)
+        return CachedReader(filesystem.open_read(uri, ReadOptions(prefetch=1, allow_growth=True)))
+    file = filesystem.open_read(uri, ReadOptions(allow_growth=True))
+    return BinaryReader(file, _UNCACHED_BUFFER if remote else _BUFFER)
 
 
-class _Cursor(io.RawIOBase):
+class _Cursor(io.IOBase):
     """A position in a `RandomAccessFile`.
 
     It offers no `fileno`: a library that finds one reads behind the file object's back.
     """
 
+    __slots__ = ("_descriptor", "_position", "file")  # an io object's own attributes are slow
+
     mode = "rb"
 
-    def __init__(self, file: RandomAccessFile, position: int) -> None:
+    def __init__(self, file: RandomAccessFile, position: int = 0) -> None:
         self.file = file
         self.name = file.uri
         self._position = position
@@ -55,18 +57,16 @@ class _Cursor(io.RawIOBase):
         return True
 
     def tell(self) -> int:
-        if self.closed:
-            raise errors.ClosedError(f"cannot use {self.name}: the file is closed")
-        return self._position
+        return self.seek(0, os.SEEK_CUR) if self.file.closed else self._position
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        if self.file.closed:
+            raise errors.ClosedError(f"cannot use {self.name}: the file is closed")
         position = operator.index(offset)
-        if whence == os.SEEK_CUR:
-            position += self._position
-        elif whence == os.SEEK_END:
-            position += self.size()
-        elif whence != os.SEEK_SET:
-            raise errors.InvalidArgumentError(f"cannot seek in {self.name} with whence={whence}")
+        if whence:
+            if whence not in (os.SEEK_CUR, os.SEEK_END):
+                raise errors.InvalidArgumentError(f"cannot seek in {self.name}: whence={whence}")
+            position += self._position if whence == os.SEEK_CUR else self.size()
         if position < 0:
             raise _BeforeStartError(f"cannot seek to byte {position} of {self.name}")
         self._position = position
@@ -82,23 +82,27 @@ class _Cursor(io.RawIOBase):
         self._position += count
         return count
 
-    def readall(self) -> bytes:
-        # BytesIO lends its bytes to be filled and then gives them up, both without a copy.
-        content = io.BytesIO(bytes(max(self.file.size - self._position, 0)))
-        with content.getbuffer() as view:
-            self._position += self.file.read_into(self._position, view)
-        if self._descriptor is not None:
-            content.seek(0, os.SEEK_END)
-            while appended := self.read(_LOCAL_BUFFER):
-                content.write(appended)
-        return content.getvalue()
-
     def close(self) -> None:
         super().close()
         self.file.close()
 
     def size(self) -> int:
+        """The offset of the end, found without moving there."""
         return self.file.size if self._descriptor is None else os.fstat(self._descriptor).st_size
+
+
+class _RawCursor(_Cursor, io.RawIOBase):
+    def readall(self) -> bytes:
+        pieces = [filled_bytes(max(self.size() - self._position, 0), self._fill)]
+        while appended := self.read(_BUFFER):
+            pieces.append(appended)
+        return b"".join(pieces)
+
+    def _fill(self, buffer: memoryview) -> int:
+        done = 0
+        while done < len(buffer) and (count := self.readinto(buffer[done:])):
+            done += count
+        return done
 
 
 class _BeforeStartError(errors.InvalidArgumentError, OSError):
@@ -109,7 +113,7 @@ class BinaryReader(io.BufferedReader):
     """One version of a file. A pickle of it reads the same version from the same position."""
 
     def __init__(self, file: RandomAccessFile, buffer_size: int, position: int = 0) -> None:
-        self._cursor = _Cursor(file, position)
+        self._cursor = _RawCursor(file, position)
         self._buffer_size = buffer_size
         super().__init__(self._cursor, buffer_size)
 
@@ -121,12 +125,83 @@ class BinaryReader(io.BufferedReader):
         return type(self), (self._cursor.file, self._buffer_size, self.tell())
 
 
+class CachedReader(_Cursor, io.BufferedIOBase):
+    """As `BinaryReader`, for a file whose blocks are the buffer.
+
+    Passing through `io.BufferedReader` as well would double the cost of a warm read.
+    """
+
+    __slots__ = ("_lock", "_window", "_window_at")
+
+    def __init__(self, file: RandomAccessFile, position: int = 0) -> None:
+        super().__init__(file, position)
+        self._lock = threading.RLock()
+        self._window = b""  # what `readline` searches, and its offset
+        self._window_at = 0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size is None or size < 0:
+            size = self.file.size
+        with self._lock:
+            if self._window:
+                start = self._position - self._window_at
+                if 0 <= start <= len(self._window) - size:
+                    self._position += size
+                    return self._window[start : start + size]
+                self._window = b""
+            data = self.file.read(self._position, size)
+            self._position += len(data)
+            return data
+
+    def read1(self, size: int = -1, /) -> bytes:
+        return self.read(size if size >= 0 else _BUFFER)
+
+    def readinto(self, buffer: Buffer, /) -> int:
+        with self._lock:
+            return super().readinto(buffer)
+
+    def peek(self, size: int = 0, /) -> bytes:
+        with self._lock:
+            start = self._slide()
+            return self._window[start:]
+
+    def readline(self, size: int | None = -1, /) -> bytes:
+        left = self.file.size if size is None or size < 0 else size
+        pieces = []
+        with self._lock:
+            while True:
+                start = self._slide()
+                newline = self._window.find(b"\n", start, start + left) + 1
+                piece = self._window[start : newline or start + left]
+                pieces.append(piece)
+                self._position += len(piece)
+                left -= len(piece)
+                if newline or not piece or not left:
+                    return b"".join(pieces)
+
+    def close(self) -> None:
+        self._window = b""
+        super().close()
+
+    def _slide(self) -> int:
+        """Puts the window over the position, and returns where in it that is."""
+        if not 0 <= self._position - self._window_at < len(self._window):
+            self._window, self._window_at = self.file.read(self._position, _BUFFER), self._position
+        return self._position - self._window_at
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return type(self), (self.file, self.tell())
+
+
+Reader = io.BufferedReader | CachedReader
+
+
 class TextReader(io.TextIOWrapper):
     """`io.TextIOWrapper`, which can be pickled wherever `tell` works."""
 
     def __init__(
         self,
-        buffer: io.BufferedReader,
+        buffer: Reader,
         encoding: str,
         errors: str | None,
         newline: str | None,

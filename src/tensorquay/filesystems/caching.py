@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, cast
@@ -11,7 +12,7 @@ from tensorquay import errors
 from tensorquay.cache import process
 from tensorquay.cache.reader import BlockReader
 from tensorquay.filesystems.contract import FileSystem
-from tensorquay.filesystems.handles import Buffer, RandomAccessFile, WritableFile, byte_view
+from tensorquay.filesystems.handles import RandomAccessFile, WritableFile
 from tensorquay.filesystems.records import Capabilities, FileStat, ReadOptions, WriteOptions
 from tensorquay.filesystems.wrapper import FileSystemWrapper
 
@@ -82,6 +83,14 @@ class CachingFileSystem(FileSystemWrapper):
                 caches.blocks.forget(self._key(uri))
 
 
+def filled_bytes(length: int, fill: Callable[[memoryview], int]) -> bytes:
+    """What `fill` puts in a buffer of `length` bytes, without the copy that `bytes()` makes."""
+    content = io.BytesIO(bytes(length))  # it lends its bytes, and then gives them up
+    with content.getbuffer() as buffer:
+        count = fill(buffer)
+    return content.getvalue()[:count]
+
+
 class _Source:
     """A backend's reader, which stays open until it is closed and readahead has left it."""
 
@@ -128,16 +137,23 @@ class _CachedReader(RandomAccessFile):
             request_size=self._capabilities.request_size,
         )
 
-    def read_into(self, offset: int, buffer: Buffer) -> int:
-        # The vectored path would take longer than a warm read does.
-        if self.closed or not 0 <= offset < self.size:
-            return super().read_into(offset, buffer)
-        return self._read(offset, byte_view(buffer))
+    def read(self, offset: int, length: int) -> bytes:
+        # The base class's way, through buffers, takes several times as long as a warm read.
+        if self.closed or length <= 0 or not 0 <= offset < self.size:
+            return super().read(offset, length)
+        if offset + length > self.size:
+            length = self.size - offset
+        if (data := self._blocks.peek(offset, length)) is not None:
+            return data.tobytes()
+        return filled_bytes(length, lambda buffer: self._current().fill(offset, buffer))
 
     def _read(self, offset: int, buffer: memoryview) -> int:
+        return self._current().read_into(offset, buffer)
+
+    def _current(self) -> BlockReader:
         if self._blocks.cache.closed:  # it was configured anew
             self._blocks = self._attach()
-        return self._blocks.read_into(offset, buffer)
+        return self._blocks
 
     def _close(self) -> None:
         self._blocks.close()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import codecs
-import io
 import os
 import warnings
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from typing import Any, Self
 from tensorquay import errors
 from tensorquay.files.gfile.operations import Path, locate
 from tensorquay.files.gfile.output import Draft, Stream
-from tensorquay.files.readers import BinaryReader, open_reader
+from tensorquay.files.readers import BinaryReader, CachedReader, Reader, open_reader
 from tensorquay.filesystems.handles import Buffer, byte_view
 from tensorquay.plugins.registry import get_filesystem
 
@@ -32,7 +31,7 @@ class GFile:
     """
 
     _output: Stream | Draft | None = None
-    _input: io.BufferedReader | None = None
+    _input: Reader | None = None
 
     def __init__(self, name: Path, mode: str = "r") -> None:
         self._kind = mode.replace("b", "") if isinstance(mode, str) else None
@@ -173,7 +172,7 @@ class GFile:
         self._stop_reading()
         self._position, self._read_all = 0, False
 
-    def _reader(self) -> io.BufferedReader:
+    def _reader(self) -> Reader:
         if self._input is None:
             if self._kind in ("w", "a"):
                 raise errors.PermissionDeniedError(f"{self._name!r} is not open for reading")
@@ -191,7 +190,7 @@ class GFile:
 
     def _remaining(self) -> int:
         file = self._reader()
-        if not isinstance(file, BinaryReader):
+        if not isinstance(file, BinaryReader | CachedReader):
             raise errors.FailedPreconditionError(f"cannot seek in {file.name}: it is a stream")
         return max(file.size() - file.tell(), 0)
 

@@ -1,0 +1,125 @@
+"""`tq.open` beside s3fs and smart_open, and the cost of importing."""
+
+import functools
+import random
+import subprocess
+import sys
+import zlib
+
+import boto3
+import numpy as np
+import s3fs
+import smart_open
+
+import tensorquay as tq
+from benchmarks.measuring import Comparison, race
+from harness.proxy import shaped_s3
+from tensorquay.testing.s3 import pointed_at
+
+MIB = 1 << 20
+LARGE = 512 * MIB  # twice the cache
+SMALL = 64 * MIB
+READS = 50_000
+
+
+def run(scratch):
+    yield from imports(scratch)
+    with shaped_s3() as link:
+        yield from warm_reads(link)
+        yield from sequential_reads(link)
+
+
+def upload(link, name, size):
+    data = np.random.default_rng(0).bytes(size)
+    with pointed_at(link.direct_url), tq.open(f"{link.uri}/{name}", "wb") as file:
+        file.write(data)
+    return f"{link.uri}/{name}", data
+
+
+def imports(scratch):
+    path = scratch / "small.safetensors"
+    tq.save(path, {"w": np.zeros(4)})
+    programs = {
+        "numpy": "import numpy",
+        "import tensorquay": "import tensorquay",
+        "import tensorquay, then tq.load": f"import tensorquay as tq; tq.load({str(path)!r})",
+    }
+    times = race(
+        {
+            name: functools.partial(subprocess.run, [sys.executable, "-c", code], check=True)
+            for name, code in programs.items()
+        },
+        rounds=9,  # a start-up is short, and so noisy
+    )
+    numpy = times.pop("numpy")
+    for name, seconds in times.items():
+        yield Comparison(f"Start Python and {name}", seconds, "import numpy", numpy, at_most=1.5)
+
+
+def warm_reads(link):
+    uri, data = upload(link, "small", SMALL)
+    offsets = random.Random(0).choices(range(SMALL - 4096), k=READS)
+
+    def scatter(file):
+        for offset in offsets:
+            file.seek(offset)
+            file.read(4096)
+
+    tq.cache.clear()
+    before = link.traffic()
+    for share in (offsets[:20], None, offsets):  # cold and scattered, in order, then all over
+        with tq.open(uri, "rb") as file:
+            if share is None:
+                assert b"".join(iter(functools.partial(file.read, MIB), b"")) == data
+            for offset in share or ():
+                file.seek(offset)
+                assert file.read(4096) == data[offset : offset + 4096]
+    fetched = (link.traffic() - before).downloaded
+    job = "Bytes fetched by three passes over a file that fits the cache"
+    yield Comparison(job, fetched / MIB, "the file's size", SMALL / MIB, "MiB", at_most=1)
+
+    peer = s3fs.S3FileSystem(skip_instance_cache=True)
+    with (
+        tq.open(uri, "rb") as ours,
+        peer.open(uri, block_size=8 * MIB, cache_type="blockcache") as theirs,  # it holds 32
+    ):
+        times = race({"ours": lambda: scatter(ours), "theirs": lambda: scatter(theirs)})
+    ours, theirs = (times[name] / READS * 1e6 for name in ("ours", "theirs"))
+    yield Comparison("Warm 4 KiB seek and read", ours, "s3fs blockcache", theirs, "µs", at_least=1)
+
+
+def sequential_reads(link):
+    uri, data = upload(link, "large", LARGE)
+    expected = tail_checksum(data[at : at + MIB] for at in range(0, LARGE, MIB))
+    del data
+    peer = s3fs.S3FileSystem(skip_instance_cache=True, config_kwargs={"max_pool_connections": 32})
+    client = boto3.client("s3")
+    openers = {
+        "ours": lambda: tq.open(uri, "rb"),
+        "s3fs, default cache": lambda: peer.open(uri),
+        # The fastest of its caches, and of a sweep over that one's settings.
+        "s3fs, tuned adaptive cache": lambda: peer.open(
+            uri,
+            cache_type="adaptive",
+            cache_options={"concurrency": 16, "max_prefetch_size": 256 * MIB},
+        ),
+        "smart_open": lambda: smart_open.open(
+            uri, "rb", transport_params={"client": client, "buffer_size": MIB}
+        ),
+    }
+
+    def read_through(opener):
+        with opener() as file:
+            assert tail_checksum(iter(functools.partial(file.read, MIB), b"")) == expected
+
+    contenders = {name: functools.partial(read_through, each) for name, each in openers.items()}
+    times = race(contenders, before=tq.cache.clear)
+    ours = times.pop("ours")
+    job = f"Read {LARGE // MIB} MiB in order, 1 MiB at a time, shaped S3"
+    for name, seconds in times.items():
+        yield Comparison(job, ours, name, seconds, at_least=3)
+
+
+def tail_checksum(pieces):
+    """Shows that every piece came, in order, and costs next to nothing."""
+    return functools.reduce(lambda crc, piece: zlib.crc32(piece[-64:], crc), pieces, 0)
