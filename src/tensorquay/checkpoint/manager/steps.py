@@ -22,6 +22,7 @@ MAX_STEP = 2**63 - 1
 _PREFIX = "step-"
 _NAME = re.compile(_PREFIX + r"([0-9]{9}|[1-9][0-9]{9,18})")
 _KEYS_A_PROBE = 100  # listing this many keys costs about as much as asking for one
+_FEW = 4  # steps; more than this are cheaper to list than to ask for one by one
 _PASSES = 8  # a writer would have to commit during each of them to outrun a reader
 
 
@@ -159,7 +160,7 @@ class Steps:
         )
 
     def _record_stats(self, steps: Collection[int]) -> dict[int, FileStat]:
-        if self.filesystem.capabilities.remote and len(steps) > self._workers:
+        if self.filesystem.capabilities.remote and len(steps) > _FEW:
             # One flat listing answers for every step, unless the run holds a mass of other files.
             limit = _KEYS_A_PROBE * len(steps)
             entries = list(islice(self.filesystem.list_tree(self.uri), limit))

@@ -14,7 +14,7 @@ from tensorquay.formats.directory.index import Index
 from tensorquay.text import listing
 from tensorquay.threads import parallel_map
 
-_MAX_OPEN_SHARDS = 128  # well under the usual limit of 1,024 descriptors, and macOS's 256
+MAX_OPEN_SHARDS = 128  # well under the usual limit of 1,024 descriptors, and macOS's 256
 
 
 class ShardedCatalog(Catalog):
@@ -94,9 +94,9 @@ class ShardedCatalog(Catalog):
         except errors.NotFoundError:
             raise self._missing(uri) from None
         try:
-            if len(self._shards) >= _MAX_OPEN_SHARDS and not filesystem.capabilities.remote:
+            if len(self._shards) >= MAX_OPEN_SHARDS and not filesystem.capabilities.remote:
                 file.close()
-                file = _ReopeningFile(filesystem, file)
+                file = ReopeningFile(filesystem, file)
             shard = self._describe(Source(file, filesystem.capabilities))
             if self.index.shards and self.index.shards[path] != (file.size, shard.header_checksum):
                 raise errors.DataLossError(
@@ -122,7 +122,7 @@ class ShardedCatalog(Catalog):
         return errors.DataLossError(f"{uri} is missing, though {self._index_uri} names it")
 
 
-class _ReopeningFile(RandomAccessFile):
+class ReopeningFile(RandomAccessFile):
     """A file that holds no descriptor between reads."""
 
     def __init__(self, filesystem: FileSystem, file: RandomAccessFile) -> None:
@@ -140,3 +140,6 @@ class _ReopeningFile(RandomAccessFile):
             if file.version == self.version:
                 return file.read_vectored(offset, buffers)
         raise errors.AbortedError(f"{self.uri} was replaced or removed while it was being read")
+
+
+_MAX_OPEN_SHARDS, _ReopeningFile = MAX_OPEN_SHARDS, ReopeningFile
