@@ -8,6 +8,7 @@ from typing import Any
 
 from tensorquay.formats.contents import OutgoingTensor
 from tensorquay.formats.dtypes import Array, DType, Shape
+from tensorquay.frameworks.devices import Window
 
 
 class Adapter(abc.ABC):
@@ -53,8 +54,19 @@ class Adapter(abc.ABC):
         """
         return None
 
+    def window(self, value: Any) -> Window | None:
+        """All of `value`, if it is on a device that takes asynchronous copies.
+
+        They will follow the work that the calling thread has queued there.
+        """
+        return None
+
+    def allocate(self, dtype: DType, shape: Shape, device: Any) -> Any:
+        """An uninitialised array on `device` that has a `window`; None if it takes a `wrap`."""
+        return None
+
     def filled(self, value: Any) -> None:  # noqa: B027 (optional hook)
-        """Notes that the `destination` of `value` has been written to."""
+        """Notes that the `destination` or the `window` of `value` has been written to."""
 
     def identity(self, value: Any) -> Hashable:
         """Equal for two values exactly when they are one tensor, as tied weights are."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -12,7 +13,11 @@ import torch
 from tensorquay import errors
 from tensorquay.formats.contents import OutgoingTensor
 from tensorquay.formats.dtypes import Array, DType, Shape
+from tensorquay.frameworks import cuda
 from tensorquay.frameworks.adapter import Adapter
+from tensorquay.frameworks.devices import Window
+from tensorquay.frameworks.downloads import DeviceData
+from tensorquay.text import format_size
 
 _BLOCK_SIZE = 8 << 20  # the most that one step of bringing a tensor to the host copies
 
@@ -56,6 +61,9 @@ class TorchAdapter(Adapter):
         dtype, shape = self.describe(value)
         if _is_plain_memory(value):
             return OutgoingTensor(name, dtype, shape, as_numpy(value), self.name)
+        if value.numel() and (window := self.window(value)):
+            data = DeviceData(window)
+            return OutgoingTensor(name, dtype, shape, data, self.name, reuses_blocks=True)
         return OutgoingTensor(name, dtype, shape, lambda: _host_blocks(value.detach()), self.name)
 
     def check(self, dtype: DType, device: Any = None) -> None:
@@ -84,6 +92,23 @@ class TorchAdapter(Adapter):
         if value.numel() and any(length > 1 and not stride for length, stride in axes):
             raise errors.InvalidArgumentError("it is expanded, so its elements share memory")
         return as_numpy(value) if _is_plain_memory(value) else None
+
+    def window(self, value: Any) -> Window | None:
+        if not cuda.serves(value.device):
+            return None
+        queue = cuda.StreamQueue(torch.cuda.current_stream(value.device))
+        return Window(queue, value.detach(), *self.describe(value), value.stride())
+
+    def allocate(self, dtype: DType, shape: Shape, device: Any) -> Any:
+        if device is None or not cuda.serves(torch.device(device)):
+            return None
+        try:
+            return torch.empty(shape, dtype=_TO_TORCH[dtype], device=device)
+        except torch.cuda.OutOfMemoryError as cause:
+            size = format_size(math.prod(shape) * dtype.itemsize)
+            raise errors.ResourceExhaustedError(
+                f"{torch.device(device)} is out of memory, and {size} more is needed"
+            ) from cause
 
     def filled(self, value: Any) -> None:
         if not value.is_inference():  # so that autograd notices, as it would after copy_
