@@ -58,9 +58,10 @@ static void reader_cleanup(TF_RandomAccessFile* file) { delete_descriptor(file->
 
 static int64_t reader_read(const TF_RandomAccessFile* file, uint64_t offset, size_t n, char* buffer,
                            TF_Status* status) {
+  int descriptor = *(int*)file->plugin_file;
   size_t done = 0;
   while (done < n) {
-    ssize_t count = pread(*(int*)file->plugin_file, buffer + done, n - done, (off_t)(offset + done));
+    ssize_t count = pread(descriptor, buffer + done, n - done, (off_t)(offset + done));
     if (count < 0 && errno == EINTR) continue;
     if (failed(count, "read", status)) return -1;
     if (count == 0) {

@@ -27,7 +27,7 @@ static pthread_cond_t idle = PTHREAD_COND_INITIALIZER;
 static int in_flight;
 static bool closed;
 
-/* Python must set the status to TF_OK, so a call that dies on the way is never taken for success. */
+/* Python must set the status to TF_OK, so a call that dies on the way is no success. */
 static bool enter(TF_Status* status) {
   pthread_mutex_lock(&lock);
   bool admitted = !closed;
@@ -85,14 +85,17 @@ __attribute__((constructor)) static void on_load(void) { pthread_atfork(NULL, NU
   }
 
 #define PATH const TF_Filesystem *self, const char *path
-#define ON_PATH(member) GATED(filesystem, member, status, (PATH, TF_Status * status), (self, path, status))
-#define ON_PATH_WITH(member, type) \
-  GATED(filesystem, member, status, (PATH, type other, TF_Status * status), (self, path, other, status))
-#define LISTING(member)                                                           \
+#define ON_PATH(member) \
+  GATED(filesystem, member, status, (PATH, TF_Status* status), (self, path, status))
+#define ON_PATH_WITH(member, type)                                         \
+  GATED(filesystem, member, status, (PATH, type other, TF_Status* status), \
+        (self, path, other, status))
+#define LISTING(member)                                                          \
   GATED_COUNT(int, filesystem, member, (PATH, char*** names, TF_Status* status), \
               (self, path, names, status))
-#define ON_WRITER(member) \
-  GATED(writable_file, member, status, (const TF_WritableFile* self, TF_Status* status), (self, status))
+#define ON_WRITER(member)                                                                \
+  GATED(writable_file, member, status, (const TF_WritableFile* self, TF_Status* status), \
+        (self, status))
 
 ON_PATH_WITH(new_random_access_file, TF_RandomAccessFile*)
 ON_PATH_WITH(new_writable_file, TF_WritableFile*)

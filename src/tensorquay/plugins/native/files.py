@@ -43,7 +43,8 @@ class NativeReader(RandomAccessFile):
     def _file(self) -> Handle:
         handle = self._handle
         if handle is None or handle.inherited:
-            handle = self._handle = self._store.open("new_random_access_file", "read", self.uri)
+            handle = self._store.open("new_random_access_file", f"read {self.uri}", self.uri)
+            self._handle = handle
         return handle
 
     def _read(self, offset: int, buffer: memoryview) -> int:

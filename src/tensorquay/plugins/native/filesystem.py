@@ -109,7 +109,7 @@ class NativeFileSystem(FileSystem):
     def open_region(self, uri: str) -> ReadOnlyMemoryRegion:
         self._file(uri, "map")
         with contextlib.suppress(errors.UnimplementedError):
-            handle = self._store.open("new_read_only_memory_region_from_file", "map", uri)
+            handle = self._store.open("new_read_only_memory_region_from_file", f"map {uri}", uri)
             return files.region(handle, uri)
         return super().open_region(uri)
 
@@ -137,18 +137,12 @@ class NativeFileSystem(FileSystem):
                 self._refuse_existing(uri)
             self._publish(staged, uri, size)
 
+        self._target(uri, "write")
         if not self._stages:
-            self._target(uri, "write")
             return files.SpooledWriter(uri, options, create)
         staged = _staging_uri(uri)
-        output = self._create(staged, uri)  # first, so that a read-only plugin is asked no more
-        writer = files.StagedWriter(uri, options, output, publish, lambda: self._remove(staged))
-        try:
-            self._target(uri, "write")
-        except BaseException:
-            writer.abort()
-            raise
-        return writer
+        output = self._create(staged, uri)
+        return files.StagedWriter(uri, options, output, publish, lambda: self._remove(staged))
 
     def open_append(self, uri: str) -> WritableFile:
         old = self._target(uri, "append to")
@@ -163,7 +157,7 @@ class NativeFileSystem(FileSystem):
 
     def copy_file(self, source: str, target: str) -> None:
         size = self._file(source, "copy").size
-        if self.canonical(source) == self.canonical(target):
+        if self._same_file(source, target, "copy"):
             return
         if size and self._stages and self._store.has("copy_file"):
             self._target(target, "copy to")
@@ -183,15 +177,25 @@ class NativeFileSystem(FileSystem):
 
     def rename_file(self, source: str, target: str) -> None:
         self._file(source, "move")
+        if self._same_file(source, target, "move"):
+            return
         if not self._stages or self._takes_names_for_prefixes(source):
             super().rename_file(source, target)
-        elif self.canonical(source) != self.canonical(target):
-            self._target(target, "move to")
-            try:
-                self._store.transfer("rename_file", "move", source, target)
-            except errors.NotFoundError:
-                self.create_dirs(uris.parent(target))
-                self._store.transfer("rename_file", "move", source, target)
+            return
+        self._target(target, "move to")
+        try:
+            self._store.transfer("rename_file", "move", source, target)
+        except errors.NotFoundError:
+            self.create_dirs(uris.parent(target))
+            self._store.transfer("rename_file", "move", source, target)
+
+    def _same_file(self, source: str, target: str, operation: str) -> bool:
+        same = self._store.path(source) == self._store.path(target)
+        if not same and self.canonical(source) == self.canonical(target):
+            raise errors.InvalidArgumentError(
+                f"cannot {operation} {source} to {target}: the plugin may take them for one file"
+            )
+        return same
 
     def _takes_names_for_prefixes(self, file: str) -> bool:
         """Whether this is an object store, where renaming "a" may take "a1" along."""
@@ -217,12 +221,12 @@ class NativeFileSystem(FileSystem):
     def _create(self, name: str, uri: str, member: str = "new_writable_file") -> files.Output:
         """Opens `name`, which is `uri` or stands in for it."""
         try:
-            return files.Output(self._store.open(member, "write", name), uri)
+            return files.Output(self._store.open(member, f"write {uri}", name), uri)
         except errors.NotFoundError:
             if not self._store.has("create_dir"):
                 raise
         self.create_dirs(uris.parent(name))
-        return files.Output(self._store.open(member, "write", name), uri)
+        return files.Output(self._store.open(member, f"write {uri}", name), uri)
 
     def _publish(self, staged: str, uri: str, size: int) -> None:
         # Renaming by prefix reports success when there was nothing to rename.
@@ -265,7 +269,7 @@ class NativeFileSystem(FileSystem):
             self.create_dirs(parent)
             self._store.call("create_dir", "create the directory", uri)
         if not self.exists(uri):  # an object store that keeps no marker of its own accord
-            handle = self._store.open("new_writable_file", "create", uris.join(uri, ""))
+            handle = self._store.open("new_writable_file", f"create {uri}", uris.join(uri, ""))
             marker = files.Output(handle, uri)
             marker.append(b"")
             marker.finish()

@@ -53,9 +53,10 @@ class Store:
         action = f"{operation} {source} to {target}"
         self._scheme.instance().call(member, action, self.path(source), self.path(target))
 
-    def open(self, member: str, operation: str, uri: str) -> Handle:
+    def open(self, member: str, action: str, uri: str) -> Handle:
+        """Opens a file or a region. `action` completes "cannot ..."."""
         members = self._scheme.tables.get(abi.OPENERS[member].name, {})
-        return self._scheme.instance().open(member, f"{operation} {uri}", self.path(uri), members)
+        return self._scheme.instance().open(member, action, self.path(uri), members)
 
     def stat(self, uri: str, operation: str) -> FileStat:
         if not self.has("stat") and self.has("get_file_size"):

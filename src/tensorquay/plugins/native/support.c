@@ -186,8 +186,8 @@ TQ_EXPORT char* TF_GetTempFileName(const char* extension) {
  * Their results are C++ objects that C cannot build, and they have no way to report failure. Any
  * value returned would be invented, so a call ends the process and says why. */
 
-#define LOAD_ONLY(symbol)                                                              \
-  TQ_EXPORT void symbol(void) {                                                        \
+#define LOAD_ONLY(symbol)                                                               \
+  TQ_EXPORT void symbol(void) {                                                         \
     die("this scheme of the plugin works only inside TensorFlow: it called ", #symbol); \
   }
 
@@ -201,7 +201,8 @@ LOAD_ONLY(_ZN3tsl7strings6StrCatB5cxx11ERKNS0_8AlphaNumE)
 LOAD_ONLY(_ZN3tsl7strings6StrCatB5cxx11ERKNS0_8AlphaNumES3_)
 LOAD_ONLY(_ZN3tsl7strings6StrCatB5cxx11ERKNS0_8AlphaNumES3_S3_)
 LOAD_ONLY(_ZN3tsl7strings6StrCatB5cxx11ERKNS0_8AlphaNumES3_S3_S3_)
-LOAD_ONLY(_ZN3tsl7strings8internal9CatPiecesB5cxx11ESt16initializer_listISt17basic_string_viewIcSt11char_traitsIcEEE)
+LOAD_ONLY(
+    _ZN3tsl7strings8internal9CatPiecesB5cxx11ESt16initializer_listISt17basic_string_viewIcSt11char_traitsIcEEE)
 LOAD_ONLY(_ZN3tsl8internal10LogMessage16VmoduleActivatedEPKci)
 LOAD_ONLY(_ZN3tsl8internal10LogMessageC1EPKcii)
 LOAD_ONLY(_ZN3tsl8internal10LogMessageD1Ev)

@@ -1,0 +1,94 @@
+"""The Python half of bridge.c: it makes C functions of `operations`, and statuses of exceptions."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tensorquay import errors
+from tensorquay.integrations.tensorflow.operations import EndOfFile, Operations
+from tensorquay.plugins.native import abi, exiting
+
+_SetStatus = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_char_p)
+
+
+class Bridge:
+    """TensorFlow cannot unload a plugin, so this must live as long as the process."""
+
+    def __init__(self, path: str) -> None:
+        """TensorFlow must have been imported."""
+        self._library = ctypes.CDLL(path)
+        self._library.tq_close_gate.restype = ctypes.c_bool
+        hand_over = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t)(
+            ("tq_hand_over", self._library)
+        )
+        self._operations = Operations(lambda data: hand_over(data, len(data)))
+        framework = ctypes.CDLL("libtensorflow_framework.so.2", os.RTLD_NOLOAD)
+        self._set_status = _SetStatus(("TF_SetStatus", framework))
+        ctypes.c_void_p.in_dll(self._library, "tq_set_status").value = _address(self._set_status)
+        self._callbacks: list[object] = []
+        for table in abi.TABLES:
+            slots = (ctypes.c_void_p * len(table.prototypes)).in_dll(
+                self._library, f"tq_{table.name}"
+            )
+            for index, (member, prototype) in enumerate(table.prototypes.items()):
+                if operation := self._operations.tables[table.name].get(member):
+                    callback = prototype(
+                        operation if member == "cleanup" else self._wrap(operation)
+                    )
+                    self._callbacks.append(callback)
+                    slots[index] = _address(callback)
+        exiting.at_exit(exiting.Stage.TENSORFLOW, self._shut_down)
+
+    @contextlib.contextmanager
+    def offering(self, scheme: str) -> Iterator[None]:
+        """Within the block, the library's ``TF_InitPlugin`` offers `scheme`."""
+        variable = ctypes.c_char_p.in_dll(self._library, "tq_scheme")
+        variable.value = scheme.encode()
+        try:
+            yield
+        finally:
+            variable.value = None
+
+    def _wrap(self, operation: Callable[..., int | None]) -> Callable[..., int | None]:
+        set_status = self._set_status
+
+        def call(*arguments: Any) -> int | None:
+            *values, status = arguments
+            try:
+                result = operation(*values)
+            except EndOfFile as end:
+                set_status(status, errors.Code.OUT_OF_RANGE, b"end of file")
+                return end.count
+            except BaseException as failure:
+                code, message = _describe(failure)
+                set_status(status, code, message.encode(errors="backslashreplace"))
+                return -1
+            set_status(status, errors.Code.OK, b"")
+            return result
+
+        return call
+
+    def _shut_down(self) -> None:
+        while not self._library.tq_close_gate():  # returns now and then, so that Ctrl-C works
+            pass
+        self._operations.close_all()
+
+
+def _address(function: Any) -> int | None:
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+def _describe(failure: BaseException) -> tuple[errors.Code, str]:
+    if isinstance(failure, KeyboardInterrupt):
+        return errors.Code.CANCELLED, "interrupted"
+    if isinstance(failure, OSError):
+        failure = errors.from_os_error(failure, "use", "the filesystem")
+    if isinstance(failure, errors.OutOfRangeError):  # TensorFlow would take it for a file's end
+        return errors.Code.INTERNAL, str(failure)
+    if isinstance(failure, errors.Error):
+        return failure.code, str(failure)
+    return errors.Code.UNKNOWN, f"the filesystem raised {failure!r}"
