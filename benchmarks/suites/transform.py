@@ -1,0 +1,63 @@
+"""Averaging two checkpoints: streamed in a small budget, and by loading both."""
+
+import ml_dtypes
+import numpy as np
+
+import tensorquay as tq
+from benchmarks.measuring import Comparison, peak_growth, race
+
+MIB = 1 << 20
+BUDGET = 256 * MIB
+SHAPES = {"embedding": (32768, 4096)} | {f"layer{i}": (4096, 4096) for i in range(24)}  # 2 GiB
+
+
+def average(a, b):
+    return {k: ((a[k] + b[k]) * 0.5).astype(ml_dtypes.bfloat16) for k in a}
+
+
+def streamed(inputs, output):
+    transform = tq.transform  # imported here, outside the measurement
+    # safetensors does not wait for the disk, so neither does this.
+    return lambda: transform(average, inputs, output, memory=BUDGET, durable=False)
+
+
+def in_memory(inputs, output):
+    from safetensors.numpy import load_file, save_file
+
+    def job():
+        a, b = map(load_file, inputs)
+        result = {}
+        for name, total in a.items():  # in place: faster than `average`, with the same bits
+            total += b[name]
+            total *= 0.5
+            result[name] = total.astype(ml_dtypes.bfloat16)
+        save_file(result, output)
+
+    return job
+
+
+def run(scratch):
+    inputs = [scratch / "a.safetensors", scratch / "b.safetensors"]
+    for seed, path in enumerate(inputs):
+        pool = np.random.default_rng(seed).standard_normal(128 * MIB, dtype=np.float32)
+        state = {
+            name: pool[index : index + rows * columns].reshape(rows, columns)
+            for index, (name, (rows, columns)) in enumerate(SHAPES.items())
+        }
+        tq.save(path, state)
+    del pool, state
+    ours, theirs = scratch / "ours.safetensors", scratch / "theirs.safetensors"
+
+    def remove_outputs():
+        ours.unlink(missing_ok=True)
+        theirs.unlink(missing_ok=True)
+
+    jobs = {"ours": streamed(inputs, ours), "theirs": in_memory(inputs, theirs)}
+    times = race(jobs, before=remove_outputs)
+    peak = peak_growth(streamed, inputs, ours)
+    with tq.open_tensors(ours) as got, tq.open_tensors(theirs) as expected:
+        for name in SHAPES:
+            assert (got[name] == expected[name]).all(), name
+    job = "Average two 2 GiB checkpoints into bfloat16"
+    yield Comparison(job, times["ours"], "safetensors + NumPy", times["theirs"], at_least=1.5)
+    yield Comparison(f"{job}: peak", peak / MIB, "its budget", BUDGET / MIB, "MiB", at_most=1.2)

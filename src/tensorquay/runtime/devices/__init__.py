@@ -1,0 +1,1 @@
+"""Where tensors live: device names, the plugin contract, and the devices that are built in."""

@@ -1,0 +1,26 @@
+"""The table of primitives. Eager, traced, taped and streamed execution all work from it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from tensorquay import errors
+from tensorquay.runtime.primitives import elementwise, layout, reductions, sources
+from tensorquay.runtime.primitives.record import Primitive
+
+TABLE: Mapping[str, Primitive] = MappingProxyType(
+    {
+        primitive.name: primitive
+        for module in (elementwise, layout, reductions, sources)
+        for primitive in module.PRIMITIVES
+    }
+)
+
+
+def find(name: str) -> Primitive:
+    if (primitive := TABLE.get(name)) is None:
+        raise errors.NotFoundError(
+            f"no operation is named {name!r}; there are: {', '.join(sorted(TABLE))}"
+        )
+    return primitive

@@ -1,0 +1,72 @@
+"""What is watching this thread's operations: a trace, and gradient tapes."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+from tensorquay import errors
+from tensorquay.runtime.graph import Graph, Node, in_order
+from tensorquay.runtime.primitives.layout import IDENTITY
+from tensorquay.runtime.primitives.record import Attributes, Primitive
+from tensorquay.text import format_size
+
+
+class Recorder(Protocol):
+    """A tape, as `bind` sees it."""
+
+    def follows(self, inputs: Sequence[Any]) -> bool: ...
+
+    def record(
+        self, primitive: Primitive, inputs: Sequence[Any], attrs: Attributes, result: Any
+    ) -> None: ...
+
+
+class Trace:
+    """While one is active, operations make nodes and compute nothing."""
+
+    def __init__(self, allowance: int | None = None) -> None:
+        """`allowance` caps the bytes that the traced code may turn into arrays."""
+        self.nodes: list[Node] = []
+        self.captures: dict[Node, Any] = {}
+        """The tensors from outside that the traced code used."""
+        self.captured: dict[int, Node] = {}
+        """The same, by the identity of the tensor."""
+        self._allowance = allowance
+        self._spent = 0
+
+    def spend(self, node: Node) -> None:
+        self._spent += node.nbytes
+        if self._allowance is not None and self._spent > self._allowance:
+            raise errors.ResourceExhaustedError(
+                f"the function has turned tensors into {format_size(self._spent)} of NumPy arrays, "
+                f"and the memory budget is {format_size(self._allowance)}; only tensor operators "
+                "and runtime.ops are streamed, so use those, or raise `memory`"
+            )
+
+    def graph(self, feeds: Sequence[Node], fetches: Mapping[str, Node]) -> Graph:
+        preserved = tuple(n for n in self.nodes if n.primitive is IDENTITY and n.attrs["label"])
+        used = set(in_order([*fetches.values(), *preserved])) if self.nodes else set()
+        unused = tuple(node for node in self.nodes if node not in used)
+        return Graph(tuple(feeds), fetches, preserved, unused)
+
+
+class _State(threading.local):
+    trace: Trace | None = None
+    tapes: tuple[Recorder, ...] = ()
+
+
+state = _State()
+
+
+@contextlib.contextmanager
+def tracing(trace: Trace) -> Iterator[Trace]:
+    """Traces the block. Tapes from outside it do not see in: they see the graph being replayed."""
+    outer = state.trace, state.tapes
+    state.trace, state.tapes = trace, ()
+    try:
+        yield trace
+    finally:
+        state.trace, state.tapes = outer

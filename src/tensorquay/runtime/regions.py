@@ -1,0 +1,176 @@
+"""Boxes of a tensor: one `range` for each axis."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from tensorquay import errors
+from tensorquay.formats.dtypes import Shape
+
+Region = tuple[range, ...]
+"""Steps are positive, except where a function says otherwise."""
+
+
+class BadIndexError(errors.InvalidArgumentError, IndexError):
+    """An index or an axis that the tensor does not have."""
+
+
+def whole(shape: Shape) -> Region:
+    return tuple(map(range, shape))
+
+
+def shape_of(region: Region) -> Shape:
+    return tuple(map(len, region))
+
+
+def size_of(region: Region) -> int:
+    return math.prod(map(len, region))
+
+
+def as_slice(span: range) -> slice:
+    """The slice that picks `span`, whose step may be negative."""
+    if not span:
+        return slice(0, 0)
+    return slice(span.start, span.stop if span.stop >= 0 else None, span.step)
+
+
+def as_index(region: Region) -> Any:
+    """A NumPy index for `region`. It gives an array even where there are no axes."""
+    return (*map(as_slice, region), ...)
+
+
+def within(outer: Region, inner: Region) -> Region:
+    """Where `inner`, a region of the box `outer`, lies in what `outer` is a box of."""
+    return tuple(span[as_slice(part)] for span, part in zip(outer, inner, strict=True))
+
+
+def forwards(region: Region) -> tuple[Region, Region]:
+    """`region` with its negative steps reversed, and the region of that which restores them."""
+    return (
+        tuple(span if span.step > 0 else span[::-1] for span in region),
+        tuple(range(len(span))[:: 1 if span.step > 0 else -1] for span in region),
+    )
+
+
+def replace_axis(region: Region, axis: int, span: range) -> Region:
+    return (*region[:axis], span, *region[axis + 1 :])
+
+
+def before_broadcast(shape: Shape, region: Region) -> Region:
+    """The region of an operand of `shape` that broadcasting spreads over `region`."""
+    spans = region[len(region) - len(shape) :]
+    return tuple(range(1) if n == 1 else span for n, span in zip(shape, spans, strict=True))
+
+
+def is_contiguous(shape: Shape, region: Region) -> bool:
+    """Whether `region` is one run of a C-ordered tensor."""
+    start, stop = flat_span(shape, region)
+    return stop - start == size_of(region)
+
+
+def flat_span(shape: Shape, region: Region) -> tuple[int, int]:
+    """The C-order positions from the first element of `region` to just past its last."""
+    first = last = 0
+    for length, span in zip(shape, region, strict=True):
+        first, last = first * length + span[0], last * length + span[-1]
+    return first, last + 1
+
+
+def flat_boxes(shape: Shape, start: int, stop: int) -> list[Region]:
+    """The boxes that hold exactly the C-order positions from `start` to `stop`, in order."""
+    if start >= stop or not shape:
+        return [()] * (start < stop)
+    row = math.prod(shape[1:])
+
+    def part_of_row(index: int, begin: int, end: int) -> list[Region]:
+        boxes = flat_boxes(shape[1:], begin - index * row, end - index * row)
+        return [(range(index, index + 1), *box) for box in boxes]
+
+    first, last = -(-start // row), stop // row
+    if first > last:
+        return part_of_row(last, start, stop)
+    middle = [(range(first, last), *whole(shape[1:]))] if first < last else []
+    return part_of_row(first - 1, start, first * row) + middle + part_of_row(last, last * row, stop)
+
+
+def tile_shape(shape: Shape, elements: int) -> Shape:
+    """The largest contiguous tile of at most `elements`. The axis that it cuts gets a power of two.
+
+    Reductions rely on the power of two, and it tends to keep tiles on checksum boundaries.
+    """
+    tile = []
+    for length in reversed(shape):
+        tile.append(length if length <= elements else 1 << max(elements.bit_length() - 1, 0))
+        elements //= max(length, 1)
+    return tuple(reversed(tile))
+
+
+def tiles(shape: Shape, tile: Shape) -> Iterator[Region]:
+    """The tiles that cover `shape`, in C order. An empty shape is one empty tile."""
+    if tile == shape or 0 in shape:
+        return iter((whole(shape),))
+    return itertools.product(
+        *(
+            [range(start, min(start + step, length)) for start in range(0, length, step)]
+            for length, step in zip(shape, tile, strict=True)
+        )
+    )
+
+
+def minor_to_major(shape: Shape, strides: Shape) -> Shape:
+    """The lengths of the axes, from the smallest stride to the largest."""
+    axes = sorted(range(len(shape)), key=lambda axis: (abs(strides[axis]), -axis))
+    return tuple(shape[axis] for axis in axes)
+
+
+def normal_axis(axis: int, rank: int) -> int:
+    """`axis` counted from the front."""
+    if not -rank <= operator.index(axis) < rank:
+        raise BadIndexError(f"a tensor of {rank} dimensions has no axis {axis}")
+    return operator.index(axis) % rank
+
+
+def parse_index(shape: Shape, index: object) -> tuple[Region, Shape]:
+    """The region that a NumPy basic index picks, with steps of either sign, and its shape."""
+    parts = list(index) if isinstance(index, tuple) else [index]
+    ellipses = [at for at, part in enumerate(parts) if part is ...]
+    spare = len(shape) - sum(part is not None and part is not ... for part in parts)
+    if spare < 0 or len(ellipses) > 1:
+        raise BadIndexError(f"too many indices for a tensor of shape {shape}")
+    at = ellipses[0] if ellipses else len(parts)
+    parts[at : at + 1] = [slice(None)] * spare
+    region: list[range] = []
+    result = []
+    for part in parts:
+        if part is None:
+            result.append(1)
+            continue
+        try:
+            if isinstance(part, bool):
+                raise TypeError
+            picked = range(shape[len(region)])[part]
+        except TypeError:
+            raise errors.InvalidTypeError(
+                f"a tensor takes integers, slices, None and ... as indices, not {part!r:.60}; "
+                "for anything else, index np.asarray(tensor)"
+            ) from None
+        except IndexError:
+            raise BadIndexError(
+                f"index {part} is out of range for axis {len(region)} of shape {shape}"
+            ) from None
+        except ValueError as cause:
+            raise errors.InvalidArgumentError(f"cannot index with {part}: {cause}") from None
+        if isinstance(picked, range):
+            result.append(len(picked))
+            region.append(picked if len(picked) > 1 else _unit_step(picked))
+        else:
+            region.append(range(picked, picked + 1))
+    return tuple(region), tuple(result)
+
+
+def _unit_step(span: range) -> range:
+    return range(span[0], span[0] + 1) if span else range(0)

@@ -1,0 +1,1 @@
+"""Computing graphs a window at a time, within a memory budget."""

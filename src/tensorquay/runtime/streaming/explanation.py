@@ -1,0 +1,66 @@
+"""What a plan would do, worked out without moving data."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tensorquay.formats.planner import Planner
+from tensorquay.runtime.graph import Node, in_order, list_nodes
+from tensorquay.runtime.streaming import windows
+from tensorquay.runtime.streaming.pipeline import batches, depth
+from tensorquay.runtime.streaming.planning import Plan, Unit
+from tensorquay.text import format_size, quote
+
+
+class Costs(NamedTuple):
+    requests: int
+    bytes_read: int
+    peak_memory: int
+
+
+def costs(plan: Plan, order: list[str]) -> Costs:
+    """What one pass over the results, taken in `order`, would cost."""
+    planner = Planner(plan.verify)
+    requests = bytes_read = peak = 0
+    for units in (*([unit] for unit in plan.shared), [plan.units[name] for name in order]):
+        in_flight: deque[int] = deque(maxlen=depth(plan))
+        for batch in batches(plan, units):
+            reads = [read for steps in batch.programs() for read in windows.reads_of(steps)]
+            estimate = planner.estimate(reads)
+            requests += estimate.requests
+            bytes_read += estimate.bytes
+            in_flight.append(batch.charge)
+            while len(in_flight) > 1 and sum(in_flight) > plan.capacity:
+                in_flight.popleft()
+            peak = max(peak, sum(in_flight))
+    return Costs(requests, bytes_read, peak + sum(unit.node.nbytes for unit in plan.shared))
+
+
+def describe(plan: Plan) -> Iterator[str]:
+    """Lines that list each result's operations and passes. Alike results are listed once."""
+    names: dict[Node, str] = {}
+    for unit in plan.shared:
+        yield "shared by several results:"
+        yield from _lines(unit, names)
+    alike: dict[object, list[Unit]] = {}
+    for unit in plan.units.values():
+        nodes = in_order([unit.node], names)
+        form = tuple((node.op if node.op != "fused" else repr(node), node.dtype) for node in nodes)
+        passes = tuple(len(stage.tasks) > 1 for stage in unit.stages)
+        alike.setdefault((form, passes), []).append(unit)
+    for units in alike.values():
+        unit = max(units, key=lambda each: each.node.nbytes)
+        others = f", and {len(units) - 1} more like it" if units[1:] else ""
+        yield f"{quote(unit.name)}{others}:"
+        yield from _lines(unit, dict(names))
+
+
+def _lines(unit: Unit, names: dict[Node, str]) -> Iterator[str]:
+    yield from (f"  {line}" for line in list_nodes(in_order([unit.node], names), names))
+    for stage in unit.stages:
+        action = f"hold {names[stage.holds]}" if stage.holds else f"make {names[stage.subject]}"
+        count, most = len(stage.tasks), format_size(max(task.cost for task in stage.tasks))
+        how = f"in {count} windows of {list(stage.tile)}" if count > 1 else "whole"
+        yield f"  {action} {how}, using {most}"

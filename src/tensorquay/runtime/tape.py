@@ -1,0 +1,168 @@
+"""The gradient tape. It only keeps books: the rules are in the table of primitives."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from tensorquay import errors
+from tensorquay.formats.dtypes import is_floating
+from tensorquay.runtime import nests
+from tensorquay.runtime.primitives.record import Attributes, Backward, Primitive, signature
+from tensorquay.runtime.recording import state
+from tensorquay.runtime.tensors import Tensor, apply, as_tensor
+
+
+class _Entry(NamedTuple):
+    primitive: Primitive
+    inputs: Sequence[Tensor]
+    attrs: Attributes
+    result: Tensor
+
+
+class GradientTape:
+    """Records this thread's operations on watched tensors, inside a ``with`` block.
+
+        with GradientTape() as tape:
+            tape.watch(w)
+            loss = ((x @ w - y) ** 2).mean()
+        w = w - 0.1 * tape.gradient(loss, w)
+
+    A tape gives gradients once, unless it is `persistent`. Nest tapes for higher derivatives.
+    """
+
+    def __init__(self, persistent: bool = False) -> None:
+        self.persistent = persistent
+        # By identity; holding the tensors keeps their identities from being reused.
+        self._followed: dict[int, Tensor] = {}
+        self._entries: dict[int, _Entry] = {}
+        self._used = False
+
+    def __enter__(self) -> Self:
+        if self in state.tapes:
+            raise errors.FailedPreconditionError("the tape is recording already")
+        state.tapes += (self,)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        state.tapes = tuple(tape for tape in state.tapes if tape is not self)
+
+    def watch(self, tensors: Any) -> None:
+        """Follows a tensor, or lists and dicts of them. Only floating tensors have gradients."""
+        for tensor in _tensors_in(tensors, "watch")[0]:
+            if is_floating(tensor.dtype):
+                self._followed[id(tensor)] = tensor
+
+    def follows(self, inputs: Sequence[Tensor]) -> bool:
+        return any(id(each) in self._followed for each in inputs)
+
+    def record(
+        self, primitive: Primitive, inputs: Sequence[Tensor], attrs: Attributes, result: Tensor
+    ) -> None:
+        if primitive.gradient and is_floating(result.dtype):
+            self._followed[id(result)] = result
+            self._entries[id(result)] = _Entry(primitive, inputs, attrs, result)
+
+    def gradient(self, target: Any, sources: Any, output_gradients: Any = None) -> Any:
+        """The gradient of the sum of `target` for each of `sources`, nested as they are.
+
+        `target` is a tensor or a list of them. `output_gradients` gives each a weight in place of
+        ones. A source that no target depends on gets None.
+        """
+        if self._used:
+            raise errors.FailedPreconditionError(
+                "the tape has given its gradients; use GradientTape(persistent=True) for more"
+            )
+        targets, _ = _tensors_in(target, "differentiate")
+        wanted, form = _tensors_in(sources, "differentiate with respect to")
+        seeds = _seeds(target, targets, output_gradients)
+        entries = self._leading_to(targets)
+        followed = set(self._followed)
+        if not self.persistent:
+            self._used, self._followed, self._entries = True, {}, {}
+        grads: dict[int, Tensor] = {}
+        for tensor, seed in zip(targets, seeds, strict=True):
+            if id(tensor) in followed:
+                _accumulate(grads, tensor, seed)
+        _propagate(entries, grads, followed, {id(source) for source in wanted})
+        return nests.unflatten(form, [grads.get(id(source)) for source in wanted])
+
+    def _leading_to(self, targets: Sequence[Tensor]) -> dict[int, _Entry]:
+        kept: dict[int, _Entry] = {}
+        waiting = list(targets)
+        while waiting:
+            key = id(waiting.pop())
+            if key in self._entries and key not in kept:
+                kept[key] = self._entries[key]
+                waiting += kept[key].inputs
+        return kept
+
+
+def _propagate(
+    entries: dict[int, _Entry], grads: dict[int, Tensor], followed: set[int], keep: set[int]
+) -> None:
+    """Runs each entry once all its uses have been, and drops it and its gradient straight away."""
+    uses = Counter(id(each) for entry in entries.values() for each in entry.inputs)
+    ready = [key for key in entries if not uses[key]]
+    while ready:
+        key = ready.pop()
+        primitive, inputs, attrs, result = entries.pop(key)
+        assert primitive.gradient
+        backward = Backward(
+            grads[key] if key in keep else grads.pop(key), result, inputs, attrs, apply
+        )
+        for index, each in enumerate(inputs):
+            if id(each) in followed:
+                _accumulate(grads, each, _unbroadcast(primitive.gradient(backward, index), each))
+                uses[id(each)] -= 1
+                if not uses[id(each)] and id(each) in entries:
+                    ready.append(id(each))
+
+
+def _accumulate(grads: dict[int, Tensor], tensor: Tensor, grad: Tensor) -> None:
+    earlier = grads.get(id(tensor))
+    grads[id(tensor)] = grad if earlier is None else earlier + grad
+
+
+def _unbroadcast(grad: Tensor, like: Tensor) -> Tensor:
+    if grad.shape == like.shape:
+        return grad
+    padded = (1,) * (grad.ndim - like.ndim) + like.shape
+    spread = [axis for axis, length in enumerate(padded) if length != grad.shape[axis]]
+    return grad.sum(spread, keepdims=True).reshape(like.shape)
+
+
+def _tensors_in(nest: Any, verb: str) -> tuple[list[Tensor], Any]:
+    leaves, form = nests.flatten(nest)
+    for leaf in leaves:
+        if not isinstance(leaf, Tensor):
+            raise errors.InvalidTypeError(
+                f"cannot {verb} a {type(leaf).__name__}; make it a tensor with runtime.tensor first"
+            )
+    return leaves, form
+
+
+def _seeds(target: Any, targets: Sequence[Tensor], given: Any) -> list[Tensor]:
+    if given is None:
+        given = [None] * len(targets)
+    elif isinstance(target, Tensor):
+        listed = isinstance(given, list) and len(given) == 1 and np.shape(given[0]) == target.shape
+        given = given if listed else [given]
+    elif isinstance(target, Mapping):
+        given = [given[key] for key in target]
+    if len(given) != len(targets):
+        raise errors.InvalidArgumentError(
+            f"there are {len(targets)} targets and {len(given)} output gradients"
+        )
+    seeds = []
+    for tensor, weight in zip(targets, given, strict=True):
+        seed = as_tensor(1 if weight is None else weight).astype(tensor.dtype)
+        if seed.shape not in (tensor.shape, ()):
+            raise errors.InvalidArgumentError(
+                f"an output gradient of {signature(seed)} does not fit {signature(tensor)}"
+            )
+        seeds.append(apply("broadcast_to", seed, shape=tensor.shape))
+    return seeds
