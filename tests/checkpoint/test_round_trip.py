@@ -15,7 +15,7 @@ import safetensors
 import safetensors.numpy
 
 import tensorquay as tq
-from harness.tensors import assert_same, names_in, random_array, read_bytes
+from harness.tensors import assert_same, flip, names_in, random_array, read_bytes
 from tensorquay.formats.safetensors.header import DTYPES, PACKED_BITS
 
 STATE = {
@@ -114,6 +114,22 @@ def test_loaded_arrays_are_writable_and_pin_nothing_else(tmp_path):
         gc.enable()
     kept[:] = 0
     assert_same(tq.load(tmp_path / "m.safetensors"), STATE)
+
+
+def test_many_small_tensors_are_verified_and_one_pins_at_most_a_small_pool(tmp_path):
+    dtypes = ["float32", "uint8", "bfloat16", "complex64"]
+    state = {f"t{n}": random_array([1001], dtypes[n % 4], seed=n) for n in range(3000)}
+    tq.save(tmp_path / "m.safetensors", state)
+    loaded = tq.load(tmp_path / "m.safetensors")
+    assert_same(loaded, state)
+    assert all(array.flags.writeable and array.flags.aligned for array in loaded.values())
+    kept, others = loaded["t0"], [weakref.ref(loaded[name].base) for name in ("t2996", "t2999")]
+    del loaded
+    assert kept.base.nbytes <= 2 << 20
+    assert [pool() for pool in others] == [None, None]
+    flip(tmp_path / "m.safetensors", -1500)
+    with pytest.raises(tq.errors.DataLossError, match="tensor 't2993'"):
+        tq.load(tmp_path / "m.safetensors")
 
 
 def test_neither_saving_nor_loading_makes_a_second_copy(tmp_path):

@@ -94,7 +94,7 @@ ONE = json.dumps(tensor()).encode()
         ({"w": tensor("F128")}, "'w' has the unknown dtype 'F128'"),
         ({"w": tensor("F4", [7])}, "'w'.*ends inside a byte"),
         ({"w": tensor(offsets=[-4, 0])}, "'w' overlaps"),
-        ({"w": tensor(), "v": tensor()}, "'v' overlaps"),
+        ({"w": tensor(), "v": tensor()}, "'[vw]' overlaps"),
         ({"w": tensor(shape=[2], offsets=[2, 4])}, "'w' leaves a hole"),
         ({"w": tensor(shape=[2], offsets=[0, 2])}, "2 bytes after its last tensor"),
         ({"w": 3}, "'w' needs a dtype"),

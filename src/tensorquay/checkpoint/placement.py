@@ -10,7 +10,7 @@ from tensorquay import errors
 from tensorquay.checkpoint.staging import Staged, read_staged
 from tensorquay.formats.description import Catalog, StoredTensor
 from tensorquay.formats.dtypes import DType
-from tensorquay.formats.planner import Planner, Read, allocate
+from tensorquay.formats.planner import Planner, Read
 from tensorquay.frameworks import Adapter, adapter_for, adapter_named, is_installed
 from tensorquay.text import quote
 
@@ -53,11 +53,12 @@ def fill_tensors(
     """Reads `tensors` into their `targets`, or into new arrays. Returns them all by name."""
     places = placement.choose({t.framework for t in tensors if t.name not in targets})
     repeats = _repeats(catalog, tensors, targets)
-    values: dict[str, Any] = dict.fromkeys(tensor.name for tensor in tensors)
+    values: dict[str, Any] = dict.fromkeys([tensor.name for tensor in tensors])
     reads: list[Read] = []
     staged: list[Staged] = []
     written: list[tuple[Adapter, Any]] = []
-    checked: set[tuple[str, DType]] = set()
+    fresh: list[StoredTensor] = []
+    direct: dict[tuple[str, DType], bool] = {}
     for tensor in tensors:
         name, dtype, _, _, kind = tensor
         try:
@@ -73,20 +74,21 @@ def fill_tensors(
                     reads.append(Read(tensor, memory))
                     written.append((adapter, target))
                 continue
-            adapter, device = places[kind]
-            if (kind, dtype) not in checked:
+            if (is_direct := direct.get((kind, dtype))) is None:
+                adapter, device = places[kind]
                 adapter.check(dtype, device)
-                checked.add((kind, dtype))
-            if adapter.shares_memory(device):
-                memory = allocate(tensor)
-                values[name] = adapter.wrap(memory, device, kind)
-                reads.append(Read(tensor, memory))
+                is_direct = direct[kind, dtype] = adapter.shares_memory(device)
+            if is_direct:
+                fresh.append(tensor)
             else:
-                staged.append(Staged(tensor, adapter, device, None))
+                staged.append(Staged(tensor, *places[kind], None))
         except errors.InvalidArgumentError as error:
             raise type(error)(f"cannot load {quote(name)} from {catalog.uri}: {error}") from None
     _require_agreement(catalog, tensors, repeats, planner)
-    planner.read(reads)
+    arrays = planner.read_arrays(fresh, also=reads)
+    for name, _, _, _, kind in fresh:
+        adapter, device = places[kind]
+        values[name] = adapter.wrap(arrays[name], device, kind)
     for adapter, target in written:
         adapter.filled(target)
     values.update(read_staged(staged, planner))

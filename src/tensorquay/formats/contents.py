@@ -37,6 +37,13 @@ class OutgoingTensor(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def in_place(self) -> memoryview | None:
+        """All of `buffers` at once, if the data is an array that is laid out as it is stored."""
+        _, dtype, shape, data, _, reused = self
+        if reused or callable(data) or data.dtype is not dtype or data.shape != shape:
+            return None
+        return bytes_of(data) if data.flags.c_contiguous else None
+
     def buffers(self) -> Iterator[memoryview]:
         """The tensor's bytes, C-ordered and little-endian; views of the data where possible."""
         remaining = self.nbytes

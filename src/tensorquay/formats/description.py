@@ -8,7 +8,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from itertools import repeat
+from typing import Any, NamedTuple, Self, TypeVar
 
 from tensorquay import errors
 from tensorquay.checksums import Crc
@@ -16,6 +17,8 @@ from tensorquay.filesystems import Capabilities, RandomAccessFile, ReadOptions
 from tensorquay.formats.dtypes import Array, DType, Shape
 from tensorquay.formats.structure import Structure
 from tensorquay.text import listing
+
+_Record = TypeVar("_Record", bound=tuple[Any, ...])
 
 HEAD_OPTIONS = ReadOptions(prefetch=256 << 10)  # most headers arrive with the request that opens
 MAX_CHUNK_SIZE = 4 << 20  # the most that a read is widened by, on each side, to verify it
@@ -77,6 +80,13 @@ class StoredTensor(NamedTuple):
     @property
     def checksummed(self) -> bool:
         return all(piece.extent.crc for piece in self.pieces)
+
+
+def from_columns(record: type[_Record], *columns: Iterable[Any]) -> list[_Record]:
+    """A named tuple for each row of `columns`, at a third of the cost of calling its class."""
+    fields: Sequence[str] = record._fields  # type: ignore[attr-defined]
+    rest = [repeat(record._field_defaults[name]) for name in fields[len(columns) :]]  # type: ignore[attr-defined]
+    return list(map(tuple.__new__, repeat(record), zip(*columns, *rest, strict=False)))
 
 
 class Catalog:

@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorquay import errors, metrics
-from tensorquay.formats.description import Source, StoredTensor
+from tensorquay.formats.description import Extent, Source, StoredTensor
 from tensorquay.formats.dtypes import Array
+from tensorquay.formats.planner.pools import find_runs, new_pool
 from tensorquay.formats.planner.regions import Delivery, Read, Region, Span, add_spans
 from tensorquay.formats.planner.requests import Request, plan_requests
-from tensorquay.formats.planner.verification import Verifier
+from tensorquay.formats.planner.verification import Verifier, check_whole
 from tensorquay.progress import Advance, no_progress
 from tensorquay.text import format_size, quote
 from tensorquay.threads import parallel_map
@@ -51,6 +52,28 @@ class Planner:
         out = allocate(tensor, region)
         self.read([Read(tensor, out, region)])
         return out
+
+    def read_arrays(
+        self, tensors: Sequence[StoredTensor], also: Iterable[Read] = ()
+    ) -> dict[str, Array]:
+        """Whole `tensors` as new arrays, by name, in the same pass as the reads in `also`.
+
+        Many small neighbours may share an allocation of up to 2 MiB.
+        """
+        runs, others = find_runs(tensors)
+        arrays = {tensor.name: allocate(tensor) for tensor in others}
+        spans = self._spans([*(Read(tensor, arrays[tensor.name]) for tensor in others), *also])
+        pools = [new_pool(run.length) for run in runs]
+        for run, pool in zip(runs, pools, strict=True):
+            whole = Extent(run.extents[0].source, run.extents[0].offset, len(pool))
+            spans.append(Span(whole, 0, len(pool), run.tensors[0].name, pool))
+        self._run(spans)
+        for run, pool in zip(runs, pools, strict=True):
+            views = run.arrays(pool)
+            if self._verify:
+                check_whole(run.tensors, run.extents, views)
+            arrays.update(zip([tensor.name for tensor in run.tensors], views, strict=True))
+        return arrays
 
     def estimate(self, reads: Iterable[Read]) -> Estimate:
         """The cost of `read(reads)`. The destinations are not touched."""

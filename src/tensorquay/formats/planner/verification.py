@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tensorquay import errors
 from tensorquay.checksums import Crc
-from tensorquay.formats.description import MAX_CHUNK_SIZE, Extent
+from tensorquay.formats.description import MAX_CHUNK_SIZE, Extent, StoredTensor
+from tensorquay.formats.dtypes import Array
 from tensorquay.formats.planner.regions import Span
 from tensorquay.text import quote
 
@@ -86,6 +87,15 @@ class Verifier:
                 total = account.crc.combine(total, part, length)
             if total != account.extent.checksums[0]:
                 raise _mismatch(account.extent, account.crc, account.name, 0, account.extent.length)
+
+
+def check_whole(
+    tensors: Sequence[StoredTensor], extents: Sequence[Extent], arrays: Sequence[Array]
+) -> None:
+    """Checks arrays that are each all of an extent of one chunk."""
+    for tensor, extent, array in zip(tensors, extents, arrays, strict=True):
+        if (crc := extent.crc) and crc.update(array) != extent.checksums[0]:
+            raise _mismatch(extent, crc, tensor.name, 0, extent.length)
 
 
 def _mismatch(extent: Extent, crc: Crc, name: str, start: int, length: int) -> errors.Error:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -46,17 +48,17 @@ PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 """The types that take less than a byte in a file. In memory they take one."""
 
 
-class Entry(NamedTuple):
-    """One tensor of a header. Offsets count from the end of the header."""
+class Table(NamedTuple):
+    """A header's tensors, as columns, since there may be very many. Offsets count from its end."""
 
-    name: str
-    code: str
-    shape: Shape
-    begin: int
-    end: int
+    names: Sequence[str]
+    codes: Sequence[str]
+    shapes: Sequence[Shape]
+    begins: Sequence[int]
+    sizes: Sequence[int]
 
 
-def parse(data: bytes, data_size: int) -> tuple[list[Entry], dict[str, str]]:
+def parse(data: bytes, data_size: int) -> tuple[Table, dict[str, str]]:
     """The tensors and the metadata of a header that has `data_size` bytes after it.
 
     Raises `ValueError` with the cause, or `EOFError` if the file is only too short.
@@ -74,7 +76,7 @@ def parse(data: bytes, data_size: int) -> tuple[list[Entry], dict[str, str]]:
         metadata = {}
     if not isinstance(metadata, dict) or not all(type(v) is str for v in metadata.values()):
         raise ValueError(f"its {METADATA} does not map strings to strings")
-    entries = []
+    codes, shapes, begins, sizes = [], [], [], []
     layouts: dict[tuple[Any, ...], tuple[Shape, int]] = {}  # most tensors share a few
     for name, fields in header.items():
         try:
@@ -92,9 +94,14 @@ def parse(data: bytes, data_size: int) -> tuple[list[Entry], dict[str, str]]:
                 f"tensor {quote(name)} is {code}{shape}, which takes {layout[1]} bytes, "
                 f"but its data_offsets are {quote([begin, end])}"
             )
-        entries.append(Entry(name, code, layout[0], begin, end))
-    _check_coverage(entries, data_size)
-    return entries, metadata
+        codes.append(code)
+        shapes.append(layout[0])
+        begins.append(begin)
+        sizes.append(layout[1])
+    table = Table(list(header), codes, shapes, begins, sizes)
+    if [*begins, data_size] != [0, *accumulate(sizes)]:  # unless they are simply in order
+        _check_coverage(table, data_size)
+    return table, metadata
 
 
 def _layout(name: str, code: Any, shape: Any) -> tuple[Shape, int]:
@@ -112,22 +119,21 @@ def _layout(name: str, code: Any, shape: Any) -> tuple[Shape, int]:
     return tuple(shape), size
 
 
-def _check_coverage(entries: list[Entry], data_size: int) -> None:
-    ordered = sorted(entries, key=lambda entry: entry[3:])
-    position = 0
-    for entry in ordered:
-        if entry.begin != position:
-            fault = "leaves a hole before it" if entry.begin > position else "overlaps other data"
+def _check_coverage(table: Table, data_size: int) -> None:
+    position, first_cut = 0, None
+    for begin, size, name in sorted(zip(table.begins, table.sizes, table.names, strict=True)):
+        if begin != position:
+            fault = "leaves a hole before it" if begin > position else "overlaps other data"
             raise ValueError(
-                f"tensor {quote(entry.name)} {fault}: it begins at {quote(entry.begin)}, "
-                f"not {position}"
+                f"tensor {quote(name)} {fault}: it begins at {quote(begin)}, not {position}"
             )
-        position = entry.end
+        position += size
+        if position > data_size and first_cut is None:
+            first_cut = name
     if position < data_size:
         raise ValueError(f"it has {data_size - position} bytes after its last tensor")
     if position > data_size:
-        cut = next(entry for entry in ordered if entry.end > data_size)
         raise EOFError(
             f"its header promises {position} bytes of tensors and {data_size} are there; "
-            f"tensor {quote(cut.name)} is the first that is incomplete"
+            f"tensor {quote(first_cut)} is the first that is incomplete"
         )

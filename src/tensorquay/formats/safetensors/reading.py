@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import functools
 import warnings
+from itertools import repeat
 
 import numpy as np
 
 from tensorquay import errors
 from tensorquay.checksums import CRC32C
-from tensorquay.formats.description import Catalog, Extent, Piece, Source, StoredTensor
-from tensorquay.formats.dtypes import Array
+from tensorquay.formats.description import (
+    Catalog,
+    Extent,
+    Piece,
+    Source,
+    StoredTensor,
+    from_columns,
+)
+from tensorquay.formats.dtypes import Array, Shape
 from tensorquay.formats.safetensors import header, records
 from tensorquay.text import quote
 
@@ -32,8 +40,8 @@ def open_file(source: Source, verify: bool) -> Catalog:
         if 8 + length > file.size:
             raise EOFError(f"its header alone needs {8 + length} bytes, and it has {file.size}")
         text = file.read(8, length)
-        entries, metadata = header.parse(text, file.size - 8 - length)
-        ours = _records(file.uri, metadata, entries, verify)
+        table, metadata = header.parse(text, file.size - 8 - length)
+        ours = _records(file.uri, metadata, table, verify)
     except errors.Error:
         raise
     except EOFError as cause:
@@ -43,17 +51,7 @@ def open_file(source: Source, verify: bool) -> Catalog:
     except ValueError as cause:
         raise errors.DataLossError(f"{file.uri} is damaged: {cause}") from None
 
-    base, chunk_size, checksums = 8 + length, ours.chunk_size, ours.checksums
-    crc = CRC32C if ours.header_checksum else None
-    tensors = {}
-    for entry in entries:
-        name, code, shape, begin, end = entry
-        extent = Extent(source, base + begin, end - begin, crc, chunk_size, checksums.get(name, ()))
-        piece = Piece(extent, shape)
-        if code in header.PACKED_BITS:
-            piece = piece._replace(decode=functools.partial(_unpack, file.uri, entry))
-        framework = ours.frameworks.get(name, ours.framework)
-        tensors[name] = StoredTensor(name, header.DTYPES[code], shape, (piece,), framework)
+    tensors = _describe(source, 8 + length, table, ours)
     for name, first in ours.ties.items():
         tensors.setdefault(name, tensors[first]._replace(name=name))
     return Catalog(
@@ -68,11 +66,36 @@ def open_file(source: Source, verify: bool) -> Catalog:
     )
 
 
+def _describe(
+    source: Source, base: int, table: header.Table, ours: records.Records
+) -> dict[str, StoredTensor]:
+    names, codes, shapes, begins, sizes = table
+    extents = from_columns(
+        Extent,
+        repeat(source),
+        [base + begin for begin in begins],
+        sizes,
+        repeat(CRC32C if ours.header_checksum else None),
+        repeat(ours.chunk_size),
+        ours.checksums or repeat(()),
+    )
+    pieces = from_columns(Piece, extents, shapes)
+    if not header.PACKED_BITS.keys().isdisjoint(codes):
+        for row, code in enumerate(codes):
+            if code in header.PACKED_BITS:
+                unpack = functools.partial(_unpack, source.file.uri, names[row], code, shapes[row])
+                pieces[row] = pieces[row]._replace(decode=unpack)
+    dtypes = map(header.DTYPES.__getitem__, codes)
+    frameworks = map(ours.frameworks.get, names, repeat(ours.framework))
+    tensors = from_columns(StoredTensor, names, dtypes, shapes, zip(pieces), frameworks)
+    return dict(zip(names, tensors, strict=True))
+
+
 def _records(
-    uri: str, metadata: dict[str, str], entries: list[header.Entry], verify: bool
+    uri: str, metadata: dict[str, str], table: header.Table, verify: bool
 ) -> records.Records:
     try:
-        return records.read(uri, metadata, entries)
+        return records.read(uri, metadata, table)
     except ValueError as cause:
         if verify:
             raise ValueError(
@@ -82,11 +105,11 @@ def _records(
         return records.Records(records.user_metadata(metadata))
 
 
-def _unpack(uri: str, entry: header.Entry, data: Array) -> Array:
-    if entry.code != "F4":
+def _unpack(uri: str, name: str, code: str, shape: Shape, data: Array) -> Array:
+    if code != "F4":
         raise errors.UnimplementedError(
-            f"cannot read tensor {quote(entry.name)} of {uri}: safetensors does not say how "
-            f"{entry.code} is packed; leave it out with keys="
+            f"cannot read tensor {quote(name)} of {uri}: safetensors does not say how "
+            f"{code} is packed; leave it out with keys="
         )
     nibbles = np.stack([data & 0xF, data >> 4], axis=-1)
-    return nibbles.view(header.DTYPES["F4"]).reshape(entry.shape)
+    return nibbles.view(header.DTYPES["F4"]).reshape(shape)

@@ -11,7 +11,7 @@ from typing import Any
 from tensorquay import errors
 from tensorquay.formats import strict_json, structure_json
 from tensorquay.formats.description import MAX_CHUNK_SIZE
-from tensorquay.formats.safetensors.header import Entry
+from tensorquay.formats.safetensors.header import Table
 from tensorquay.formats.structure import Structure
 from tensorquay.text import listing, quote
 
@@ -35,7 +35,8 @@ class Records:
     """The metadata of a header, understood. The defaults describe another writer's file."""
 
     metadata: Mapping[str, str]
-    checksums: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    checksums: Sequence[Sequence[int]] = ()
+    """Those of each tensor's chunks, in the order of the table."""
     chunk_size: int = 0
     framework: str = "numpy"
     frameworks: Mapping[str, str] = field(default_factory=dict)
@@ -85,31 +86,31 @@ def describe(
     return stored
 
 
-def unsealed(stored: Mapping[str, str], entries: Iterable[Entry]) -> dict[str, str]:
+def unsealed(stored: Mapping[str, str], table: Table) -> dict[str, str]:
     """What `seal` will return, to the length, before any checksum is known."""
-    chunks = sum(-((entry.begin - entry.end) // CHUNK_SIZE) for entry in entries)
+    chunks = sum([-(-size // CHUNK_SIZE) for size in table.sizes])
     return {**stored, _CHECKSUMS: "0" * 8 * chunks, HEADER_CHECKSUM: "0" * 8}
 
 
 def seal(
-    stored: Mapping[str, str], entries: Iterable[Entry], checksums: Mapping[str, Sequence[int]]
+    stored: Mapping[str, str], table: Table, checksums: Mapping[str, Sequence[int]]
 ) -> dict[str, str]:
     """`stored`, with the checksums of the data and then that of the header."""
-    ordered = sorted(entries)
-    values = [value for entry in ordered for value in checksums[entry.name]]
+    order = _by_name(table)
+    values = [value for row in order for value in checksums[table.names[row]]]
     sealed = {**stored, _CHECKSUMS: struct.pack(f">{len(values)}I", *values).hex()}
-    return {**sealed, HEADER_CHECKSUM: _header_checksum(sealed, ordered)}
+    return {**sealed, HEADER_CHECKSUM: _header_checksum(sealed, table, order)}
 
 
-def read(uri: str, stored: Mapping[str, str], entries: Sequence[Entry]) -> Records:
+def read(uri: str, stored: Mapping[str, str], table: Table) -> Records:
     """Interprets a header's metadata. Raises `ValueError` if it is ours and does not add up."""
     user = user_metadata(stored)
     if len(user) == len(stored):
         return Records(user)
     version = stored.get(_VERSION, "")
     check_version(uri, int(version) if version.isdecimal() and len(version) < 9 else version)
-    ordered = sorted(entries)
-    if stored.get(HEADER_CHECKSUM) != _header_checksum(stored, ordered):
+    order = _by_name(table)
+    if stored.get(HEADER_CHECKSUM) != _header_checksum(stored, table, order):
         raise ValueError("its header does not match the header's checksum")
     try:
         chunk_size = int(stored[_CHUNK_SIZE])
@@ -124,13 +125,15 @@ def read(uri: str, stored: Mapping[str, str], entries: Sequence[Entry]) -> Recor
     if not 0 < chunk_size <= MAX_CHUNK_SIZE:
         raise ValueError(f"its checksum chunks have the impossible size {quote(chunk_size)}")
     values = struct.unpack_from(f">{len(packed) // 4}I", packed)
-    checksums, position = {}, 0
-    for name, _, _, begin, end in ordered:
-        first, position = position, position - (begin - end) // chunk_size
-        checksums[name] = values[first:position]
+    checksums: list[Sequence[int]] = [()] * len(order)
+    position, sizes = 0, table.sizes
+    for row in order:
+        first, position = position, position - -sizes[row] // chunk_size
+        checksums[row] = values[first:position]
     if 4 * position != len(packed):
         raise ValueError(f"it has {len(values)} checksums, and its tensors need {position}")
-    check_names(checksums, structure, ties)
+    if structure or ties:
+        check_names(dict.fromkeys(table.names), structure, ties)
     if stored.get(_ADDED) == "format":
         user.pop("format", None)
     framework = stored.get(_FRAMEWORK, "numpy")
@@ -172,7 +175,12 @@ def string_map(value: Any) -> dict[str, str]:
     return value
 
 
-def _header_checksum(stored: Mapping[str, str], ordered: Sequence[Entry]) -> str:
+def _by_name(table: Table) -> list[int]:
+    return sorted(range(len(table.names)), key=table.names.__getitem__)
+
+
+def _header_checksum(stored: Mapping[str, str], table: Table, order: Sequence[int]) -> str:
     """Covers what the header means, not its spelling, so another tool may lay the file out anew."""
     metadata = {key: value for key, value in stored.items() if key != HEADER_CHECKSUM}
-    return strict_json.checksum([metadata, [entry[:3] for entry in ordered]])
+    columns: Iterable[Sequence[Any]] = table.names, table.codes, table.shapes
+    return strict_json.checksum([metadata, *([column[row] for row in order] for column in columns)])

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from json.encoder import encode_basestring
 from typing import NamedTuple
 
@@ -60,37 +61,32 @@ def write_file(
     """Writes `contents`, which `check` has passed, atomically."""
     tensors = distinct_tensors(contents)
     ordered = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)  # so that all are aligned
-    placed, data_size = {}, 0
-    for tensor in ordered:
-        begin, data_size = data_size, data_size + tensor.nbytes
-        code = _CODES[tensor.dtype]
-        placed[tensor.name] = header.Entry(tensor.name, code, tensor.shape, begin, data_size)
-    entries = [placed[tensor.name] for tensor in tensors]
+    table = _table(tensors, ordered)
     frameworks = {tensor.name: tensor.framework for tensor in tensors}
     stored = records.describe(contents.metadata, frameworks, contents.structure, contents.ties)
-    table = _table(entries)
-    head_size = len(_head(records.unsealed(stored, entries), table))
+    text = _text(table)
+    head_size = len(_head(records.unsealed(stored, table), text))
     if head_size - 8 > header.MAX_HEADER_SIZE:
         raise errors.InvalidArgumentError(
             f"cannot write {uri}: its header would take {head_size - 8} bytes, and the limit is "
             f"{header.MAX_HEADER_SIZE}; keep large values in tensors, or save to a directory"
         )
 
-    size = head_size + data_size
+    size = head_size + sum(table.sizes)
 
     def stream(send: _Send) -> dict[str, list[int]]:
-        contents.announce(list(placed))
+        contents.announce([tensor.name for tensor in ordered])
         return _stream(ordered, send)
 
     with _open(filesystem, uri, options, size, head_size) as writer:
         send = _sender(writer, options.advance)
         if writer.options.head:
-            sealed = records.seal(stored, entries, stream(send))
-            writer.write_head(_head(sealed, table))
+            sealed = records.seal(stored, table, stream(send))
+            writer.write_head(_head(sealed, text))
         else:
             checksums = stream(lambda buffers, stable: None)
-            sealed = records.seal(stored, entries, checksums)
-            writer.append(_head(sealed, table))
+            sealed = records.seal(stored, table, checksums)
+            writer.append(_head(sealed, text))
             again = stream(send)
             if changed := [name for name in checksums if checksums[name] != again[name]]:
                 raise errors.AbortedError(
@@ -120,20 +116,35 @@ def _open(
     return reserving(0)
 
 
-def _table(entries: Iterable[header.Entry]) -> str:
+def _table(tensors: Sequence[OutgoingTensor], ordered: Sequence[OutgoingTensor]) -> header.Table:
+    """The header lists `tensors` in the state's order, while their data lies as `ordered`."""
+    sizes = {tensor.name: tensor.nbytes for tensor in ordered}
+    begins = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+    names = [tensor.name for tensor in tensors]
+    return header.Table(
+        names,
+        [_CODES[tensor.dtype] for tensor in tensors],
+        [tensor.shape for tensor in tensors],
+        [begins[name] for name in names],
+        [sizes[name] for name in names],
+    )
+
+
+def _text(table: header.Table) -> str:
     """The tensors' part of the header's JSON, each with a comma before it."""
     layouts: dict[tuple[object, ...], str] = {}
     parts = []
-    for name, code, shape, begin, end in entries:
+    for name, code, shape, begin, size in zip(*table, strict=True):
         layout = layouts.get((code, shape))
         if layout is None:
             layout = layouts[code, shape] = f'"dtype":"{code}","shape":{strict_json.compact(shape)}'
-        parts.append(f',{encode_basestring(name)}:{{{layout},"data_offsets":[{begin},{end}]}}')
+        offsets = f'"data_offsets":[{begin},{begin + size}]'
+        parts.append(f",{encode_basestring(name)}:{{{layout},{offsets}}}")
     return "".join(parts)
 
 
-def _head(metadata: Mapping[str, str], table: str) -> bytes:
-    text = f'{{"{header.METADATA}":{strict_json.compact(metadata)}{table}}}'.encode()
+def _head(metadata: Mapping[str, str], tensors: str) -> bytes:
+    text = f'{{"{header.METADATA}":{strict_json.compact(metadata)}{tensors}}}'.encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
 
@@ -163,6 +174,14 @@ def _stream(tensors: Sequence[OutgoingTensor], send: _Send) -> dict[str, list[in
     batch: list[memoryview] = []
     batched = 0
     for tensor in tensors:
+        if (whole := tensor.in_place()) is not None and 0 < len(whole) <= CHUNK_SIZE:
+            checksums[tensor.name] = [update(whole)]
+            batch.append(whole)
+            batched += len(whole)
+            if batched >= _BATCH_SIZE:
+                send(batch, True)
+                batch, batched = [], 0
+            continue
         values = checksums[tensor.name] = []
         room = 0  # in the chunk whose checksum is values[-1]
         for buffer in tensor.buffers():
