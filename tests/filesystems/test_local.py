@@ -1,4 +1,4 @@
-"""What only a real disk has: modes, links, devices, limits, and system calls that may be missing."""
+"""What only a real disk has: modes, links, devices, limits, and missing system calls."""
 
 import errno
 import multiprocessing

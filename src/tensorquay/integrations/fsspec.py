@@ -213,10 +213,16 @@ class _Adapter(fsspec.AbstractFileSystem):  # type: ignore[misc]
 
     def cp_file(self, path1: str, path2: str, **kwargs: Any) -> None:
         if self.info(path1)["type"] == "directory":
-            self.makedirs(path2, exist_ok=True)
+            self._backend.create_dirs(self._uri(path2))
         else:
             self._make_parents(self._uri(path2))
             self._backend.copy_file(self._uri(path1), self._uri(path2))
+
+    def put_file(self, lpath: str, rpath: str, *args: Any, **kwargs: Any) -> None:
+        if os.path.isdir(lpath):
+            self._backend.create_dirs(self._uri(rpath))
+        else:
+            super().put_file(lpath, rpath, *args, **kwargs)
 
     def mv(self, path1: Any, path2: Any, recursive: bool = False, **kwargs: Any) -> None:
         """Renames, since fsspec's copy and delete loses a file that is moved onto itself."""

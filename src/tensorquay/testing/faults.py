@@ -108,10 +108,10 @@ class FaultyFileSystem(FileSystemWrapper):
 
     def _forward(self, operation: str, *args: Any, **kwargs: Any) -> Any:
         method, default = getattr(self.inner, operation), getattr(FileSystem, operation)
+        inherited = getattr(method, "__func__", method) is default
         if operation == "canonical":  # about names, not storage
             return method(*args, **kwargs)
-        derived = operation not in (*BASIC_OPERATIONS, "sync_dir")
-        if derived and getattr(method, "__func__", None) is default:
+        if inherited and operation not in (*BASIC_OPERATIONS, "sync_dir"):
             return default(self, *args, **kwargs)
         opened: list[Any] = []
 
