@@ -149,6 +149,8 @@ def test_a_damaged_latest_step_raises_unless_asked_to_fall_back(tmp_path, victim
     run = tq.CheckpointManager(tmp_path)
     with pytest.raises(errors.DataLossError, match="step-000000003"):
         run.restore()
+    with pytest.raises(errors.AlreadyExistsError):  # only a fallback gives the step up
+        run.save(3, state(0))
     with pytest.warns(RuntimeWarning, match="is damaged, so falling back") as warned:
         assert run.restore(fallback=True)["step"] == run.restored_step == 1
     assert len(warned) == 2

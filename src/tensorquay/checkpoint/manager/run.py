@@ -74,6 +74,7 @@ class CheckpointManager:
         self._clock = clock
         self._steps = Steps(get_filesystem(self.uri), self.uri)
         self._last_queued: int | None = None
+        self._passed_over: set[int] = set()  # damaged steps that a restore fell back from
         self._closed = False
 
     def save(
@@ -105,7 +106,8 @@ class CheckpointManager:
         if self._closed:
             raise errors.ClosedError(f"cannot save to {self.uri}: the manager is closed")
         self._background.check()
-        record = StepRecord(whole_number(step, "step", 0), self._clock(), plain_metrics(metrics))
+        now = float(self._clock())
+        record = StepRecord(whole_number(step, "step", 0), now, plain_metrics(metrics))
         self._warn_if_unranked(record.metrics)
         contents = contents_of(state, metadata)
         check(contents)
@@ -155,6 +157,7 @@ class CheckpointManager:
                     RuntimeWarning,
                     stacklevel=2,
                 )
+                self._passed_over.add(current)
                 current = earlier[-1]
             except (errors.NotFoundError, errors.AbortedError):
                 # Another process may have saved a step, and removed this one, since we chose it.
@@ -231,14 +234,19 @@ class CheckpointManager:
     def _write(self, record: StepRecord, rollback: bool, contents: Contents) -> None:
         step, filesystem = record.number, self._steps.filesystem
         uri = self._steps.directory(step)
-        in_order = (lambda: None) if rollback else functools.partial(self._require_newest, step)
+
+        def in_order() -> None:
+            if not rollback:
+                self._require_newest(step)
+
         in_order()
-        options = replace(self._options, overwrite=rollback or step in self._steps.unrestorable)
+        options = replace(self._options, overwrite=rollback or step in self._passed_over)
         with Claim(filesystem, uri, options, self._term, self._clock) as claim:
             part = write_part(filesystem, uri, contents, options)
             # Again, since a rival's copy of this step may have come and gone in the meantime.
             claim.commit(replace(part, step=record), in_order)
         self._steps.forget(step)
+        self._passed_over.discard(step)
         self._retain(step, rollback)
 
     def _retain(self, saved: int, rollback: bool) -> None:
@@ -265,7 +273,7 @@ class CheckpointManager:
             )
 
     def _require_newest(self, step: int) -> None:
-        latest = self._steps.latest(least=step, skipping=self._steps.unrestorable)
+        latest = self._steps.latest(least=step, skipping=self._passed_over)
         if latest == step:
             raise errors.AlreadyExistsError(
                 f"cannot save step {step} of {self.uri}: it exists; rollback=True replaces it"

@@ -1,0 +1,122 @@
+"""PyTorch Lightning's checkpoints with no pickle. Importing this module imports Lightning."""
+
+from __future__ import annotations
+
+import argparse
+import pathlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tensorquay import errors
+from tensorquay.checkpoint.loading import load
+from tensorquay.checkpoint.saving import save
+from tensorquay.filesystems import uris
+from tensorquay.formats.opening import open_catalog
+from tensorquay.formats.structure import is_named_tuple
+from tensorquay.plugins.registry import get_filesystem
+from tensorquay.text import quote
+
+try:
+    import torch
+    from lightning.fabric.plugins import CheckpointIO as _Base
+    from lightning.fabric.utilities.data import AttributeDict
+except ImportError as _cause:
+    raise ImportError(f"{_cause}; run: pip install 'tensorquay[lightning]'") from _cause
+
+__all__ = ["CheckpointIO"]
+
+_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
+
+
+class CheckpointIO(_Base):  # type: ignore[misc]
+    """Stores each checkpoint as one checksummed safetensors file, atomically, at any URI.
+
+    It is a file, under the name that Lightning chose, because Lightning looks for it by that name.
+    """
+
+    def __init__(self, *, durable: bool = True) -> None:
+        """With `durable`, a local checkpoint survives a power loss before an older one goes."""
+        super().__init__()
+        self._durable = durable
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: uris.UriLike, storage_options: Any = None
+    ) -> None:
+        if storage_options is not None:
+            raise errors.InvalidTypeError(
+                "storage_options is not supported; configure a backend with tq.register_filesystem"
+            )
+        state = _with_hyperparameters(checkpoint, _pack)
+        try:
+            save(path, state, format="safetensors", durable=self._durable)
+        except errors.InvalidTypeError as error:
+            if any(repr(key) in str(error) for key in _HYPERPARAMETERS):
+                error.add_note("Leave it out with self.save_hyperparameters(ignore=[...]).")
+            raise
+
+    def load_checkpoint(
+        self, path: uris.UriLike, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        """The checkpoint, on the device `map_location` or the CPU. It never runs stored code."""
+        if not isinstance(map_location, str | int | torch.device | None):
+            raise errors.InvalidTypeError(
+                f"map_location must be a device, not {quote(map_location)}"
+            )
+        with open_catalog(path) as catalog:
+            # Only our own files say which arrays were NumPy's.
+            framework = None if catalog.header_checksum else "torch"
+        return _with_hyperparameters(load(path, framework=framework, device=map_location), _unpack)
+
+    def remove_checkpoint(self, path: uris.UriLike) -> None:
+        uri = uris.as_uri(path)
+        get_filesystem(uri).delete_files([uri])
+
+
+class Hyperparameter(NamedTuple):
+    """How a value of one of the `_KINDS` is stored."""
+
+    kind: str
+    value: Any
+
+
+def _dtype(name: str) -> Any:
+    dtype = vars(torch).get(name.removeprefix("torch."))
+    if not isinstance(dtype, torch.dtype):
+        raise errors.UnimplementedError(f"this torch has no dtype {quote(name)}")
+    return dtype
+
+
+_KINDS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "path": (pathlib.Path, str, pathlib.Path),
+    "dtype": (torch.dtype, str, _dtype),
+    "device": (torch.device, str, torch.device),
+    "size": (torch.Size, list, torch.Size),
+    "namespace": (argparse.Namespace, vars, lambda fields: argparse.Namespace(**fields)),
+    "attributes": (AttributeDict, dict, AttributeDict),
+}
+"""What people pass to a module's constructor beside plain values: how to store and rebuild it."""
+
+
+def _with_hyperparameters(checkpoint: Any, convert: Callable[[Any], Any]) -> dict[str, Any]:
+    converted = {key: convert(checkpoint[key]) for key in _HYPERPARAMETERS if key in checkpoint}
+    return {**checkpoint, **converted}
+
+
+def _pack(value: Any) -> Any:
+    for kind, (known, to_plain, _) in _KINDS.items():
+        if isinstance(value, known):
+            return Hyperparameter(kind, _pack(to_plain(value)))
+    return _map_children(value, _pack)
+
+
+def _unpack(value: Any) -> Any:
+    shape = is_named_tuple(value) and (type(value).__name__, value._fields)
+    if shape == (Hyperparameter.__name__, Hyperparameter._fields) and value.kind in _KINDS:
+        return _KINDS[value.kind][2](_unpack(value.value))
+    return _map_children(value, _unpack)
+
+
+def _map_children(value: Any, convert: Callable[[Any], Any]) -> Any:
+    if type(value) is dict:
+        return {key: convert(child) for key, child in value.items()}
+    return type(value)(map(convert, value)) if type(value) in (list, tuple) else value
