@@ -1,85 +1,106 @@
-"""Finding the checkpoint at a URI, and telling its format from its content."""
+"""Opening the checkpoint at a URI, whose format is told from its content.
+
+Formats other than safetensors are imported when a file of theirs is met.
+"""
 
 from __future__ import annotations
 
 import json
-import re
-from collections.abc import Callable
 
 from tensorquay import errors
 from tensorquay.filesystems import FileSystem, RandomAccessFile, uris
-from tensorquay.formats import impostors, targets
+from tensorquay.formats import impostors, locating, targets
 from tensorquay.formats.description import HEAD_OPTIONS, Catalog, Source
 from tensorquay.formats.directory import index as indexes
 from tensorquay.formats.directory.index import INDEX_NAME, SINGLE_FILE_NAME
 from tensorquay.formats.directory.reading import ShardedCatalog
 from tensorquay.formats.safetensors import reading as safetensors
+from tensorquay.formats.tensorflow import names as tensorflow
 from tensorquay.plugins.registry import get_filesystem
-from tensorquay.text import listing
 
 _SNIFF_SIZE = 1024
 
-_READERS: list[tuple[Callable[[bytes], bool], Callable[[Source, bool], Catalog]]] = [
-    (safetensors.recognises, safetensors.open_file),
-]
-"""For each single-file format, a test of a file's first bytes and the function that opens it."""
-
-_FILE_NAME = re.compile(r".*\.[A-Za-z]{2,}")
-_ONE_OF_MANY = re.compile(r".*-\d+-of-\d+\.\w+")
-_ABSENT = (errors.NotFoundError, errors.FailedPreconditionError, errors.PermissionDeniedError)
+_ZIP_MARKS = (b"PK\x03\x04", b"PK\x05\x06")
+_NPY_MARK = b"\x93NUMPY"
+_OLD_PYTORCH_MARK = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_STATE_MARK = b"model_checkpoint_path"
 
 
 def open_catalog(uri: uris.UriLike, *, verify: bool = True) -> Catalog:
-    """Opens a file, a directory or an index. It reads headers only."""
+    """Opens a file, a directory, an index or a TensorFlow prefix. It reads headers only."""
     uri = uris.as_uri(uri)
     filesystem = get_filesystem(uri)
-    index_uri = uris.join(uri, INDEX_NAME)
-    # The name only decides which to try first, to save a round trip.
-    order = (uri, index_uri) if _FILE_NAME.fullmatch(uris.basename(uri)) else (index_uri, uri)
-    failures: dict[str, errors.Error] = {}
-    for candidate in order:
-        try:
-            file = filesystem.open_read(candidate, HEAD_OPTIONS)
-        except _ABSENT as failure:
-            failures[candidate] = failure
-            continue
-        if candidate == uri:
-            return _open_file(filesystem, uri, file, verify)
+    file = locating.open_main_file(filesystem, uri)
+    if uris.basename(file.uri) == INDEX_NAME != uris.basename(uri):
         return _open_indexed_directory(filesystem, uri, file, verify)
-    denied = isinstance(failures[index_uri], errors.PermissionDeniedError)
-    if denied and targets.holds_file(filesystem, uris.join(uri, SINGLE_FILE_NAME)):
-        name = SINGLE_FILE_NAME
-    elif denied and not isinstance(failures[uri], errors.PermissionDeniedError):
-        raise failures[index_uri]
-    elif isinstance(failures[uri], errors.IsDirectoryError):
-        name = _find_in_directory(filesystem, uri)
-    else:
-        raise failures[uri]
-    file = filesystem.open_read(uris.join(uri, name), HEAD_OPTIONS)
     return _open_file(filesystem, uri, file, verify)
 
 
 def _open_file(filesystem: FileSystem, uri: str, file: RandomAccessFile, verify: bool) -> Catalog:
-    """Opens a file of tensors or an index, and takes ownership of `file`."""
+    """Opens a file of tensors, or one that points to others, and takes ownership of `file`."""
     try:
         head = file.read(0, _SNIFF_SIZE)
-        text = head.decode(json.detect_encoding(head), errors="replace").lstrip()
-        if safetensors.recognises(head) or not text.startswith("{"):
-            return _describe(Source(file, filesystem.capabilities), verify)
-        index = indexes.read(file)
+        if head.startswith(_STATE_MARK):
+            with file:
+                file = locating.open_latest(filesystem, file)
+            head = file.read(0, _SNIFF_SIZE)
+        if catalog := _describe(Source(file, filesystem.capabilities), head, verify):
+            return catalog
+        with file:
+            return _open_index(filesystem, uri, file, head, verify)
     except BaseException:
         file.close()
         raise
-    file.close()
-    return ShardedCatalog(filesystem, uri, file, index, lambda shard: _describe(shard, verify))
 
 
-def _describe(source: Source, verify: bool) -> Catalog:
-    head = source.file.read(0, _SNIFF_SIZE)
-    for recognises, open_file in _READERS:
-        if recognises(head):
-            return open_file(source, verify)
-    raise impostors.diagnose(source.file.uri, head, source.file.size)
+def _describe(source: Source, head: bytes, verify: bool) -> Catalog | None:
+    """The tensors of a file that holds its own, if it starts as one of those formats does."""
+    if safetensors.recognises(head):
+        return safetensors.open_file(source, verify)
+    if head.startswith(_ZIP_MARKS):
+        return _describe_archive(source, verify)
+    if head.startswith(_NPY_MARK):
+        from tensorquay.formats.numpy.reading import open_npy
+
+        return open_npy(source)
+    if head.startswith(b"\x80") and _OLD_PYTORCH_MARK in head[:32]:
+        from tensorquay.formats.pytorch import legacy
+
+        return legacy.open_file(source)
+    return None
+
+
+def _describe_archive(source: Source, verify: bool) -> Catalog:
+    from tensorquay.formats.numpy.reading import NpzCatalog, is_npz
+    from tensorquay.formats.pytorch import archive as pytorch
+    from tensorquay.formats.zip.reading import Archive
+
+    archive = Archive(source)
+    if (root := pytorch.find_root(archive)) is not None:
+        return pytorch.open_archive(archive, root, verify)
+    if is_npz(archive):
+        return NpzCatalog(archive)
+    raise impostors.diagnose_archive(archive.uri, archive.members)
+
+
+def _open_index(
+    filesystem: FileSystem, uri: str, file: RandomAccessFile, head: bytes, verify: bool
+) -> Catalog:
+    """Opens a checkpoint whose tensors are in the files that `file` names."""
+
+    def describe_shard(shard: Source) -> Catalog:
+        head = shard.file.read(0, _SNIFF_SIZE)
+        if catalog := _describe(shard, head, verify):
+            return catalog
+        raise impostors.diagnose(shard.file.uri, head, shard.file.size)
+
+    if head.decode(json.detect_encoding(head), errors="replace").lstrip().startswith("{"):
+        return ShardedCatalog(filesystem, uri, file, indexes.read(file), describe_shard)
+    if file.read(max(file.size - 8, 0), 8) == tensorflow.TABLE_MARK:
+        from tensorquay.formats.tensorflow.reading import BundleCatalog
+
+        return BundleCatalog(filesystem, uri, file)
+    raise impostors.diagnose(file.uri, head, file.size)
 
 
 def _open_indexed_directory(
@@ -97,27 +118,3 @@ def _open_indexed_directory(
         )
     # Beside another tool's index, the single file is what that tool would load.
     return _open_file(filesystem, uri, filesystem.open_read(single, HEAD_OPTIONS), verify)
-
-
-def _find_in_directory(filesystem: FileSystem, uri: str) -> str:
-    """The one file that a directory without our index offers as its checkpoint."""
-    names = sorted(entry.name for entry in filesystem.list_dir(uri) if not entry.stat.is_directory)
-    for usual in (SINGLE_FILE_NAME, INDEX_NAME):  # the index, if a commit has only just landed
-        if usual in names:
-            return usual
-    found = [
-        name
-        for name in names
-        if name.lower().endswith((".safetensors", ".safetensors.index.json"))
-        and not _ONE_OF_MANY.fullmatch(name)
-        and not name.startswith(".")
-    ]
-    if len(found) > 1:
-        raise errors.FailedPreconditionError(
-            f"{uri} holds several checkpoints; load one by name: {listing(found)}"
-        )
-    if not found:
-        has_shards = any(map(_ONE_OF_MANY.fullmatch, names))
-        why = f": it has shards but no {INDEX_NAME}, so no save finished" if has_shards else ""
-        raise errors.NotFoundError(f"the directory {uri} holds no checkpoint{why}")
-    return found[0]

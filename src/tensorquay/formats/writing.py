@@ -24,8 +24,7 @@ class _Format(NamedTuple):
 
 
 _DIRECTORY = _Format(safetensors.check, write_directory, shards=True)
-_FORMATS = {"safetensors": _Format(safetensors.check, safetensors.write_file)}
-_SUFFIXES = {".safetensors": "safetensors"}
+_SUFFIXES = {".safetensors": "safetensors", ".index": "tensorflow", ".npy": "npy", ".npz": "npz"}
 
 # Each promises a format that we do not write.
 _FOREIGN_SUFFIXES = {
@@ -36,17 +35,45 @@ _FOREIGN_SUFFIXES = {
 _VAGUE_SUFFIXES = frozenset({".bin", ".ckpt"})
 
 
+def format_for(uri: uris.UriLike, format: str | None = None) -> str:
+    """The format that a save to `uri` writes, told without I/O. A directory is "safetensors"."""
+    uri = uris.as_uri(uri)
+    if format is not None and format not in _SUFFIXES.values():
+        known = ", ".join(map(repr, _SUFFIXES.values()))
+        raise errors.InvalidArgumentError(f"format must be one of {known}, not {format!r}")
+    suffix = _suffix(uri)
+    promised = _SUFFIXES.get(suffix)
+    if promised and format not in (None, promised):
+        raise errors.InvalidArgumentError(f"cannot save {uri} as {format}: it ends in {suffix}")
+    if suffix in _FOREIGN_SUFFIXES or (suffix in _VAGUE_SUFFIXES and format is None):
+        raise errors.InvalidArgumentError(
+            f"cannot save {uri}: {suffix} promises a format that tensorquay does not write; "
+            "use .safetensors, .npy, .npz, no suffix for a directory, or format='tensorflow'"
+        )
+    return promised or format or "safetensors"
+
+
 def write_checkpoint(
     uri: uris.UriLike, contents: Contents, options: SaveOptions, format: str | None = None
 ) -> None:
     """Writes `contents` atomically, in `format` or the one that the suffix names."""
     uri = uris.as_uri(uri)
     filesystem = get_filesystem(uri)
-    chosen = _choose(filesystem, uri, format, options)
+    name = format_for(uri, format)
+    if name == "safetensors" and _is_directory(filesystem, uri, format, options):
+        chosen = _DIRECTORY
+    else:
+        chosen = _load(name)
     try:
         if options.max_shard_size is not None and not chosen.shards:
             raise errors.InvalidArgumentError(
                 "max_shard_size needs a directory, and this names a single file; drop the suffix"
+            )
+        if options.compress and name != "npz":
+            raise errors.InvalidArgumentError(f"only an .npz can be compressed, and this is {name}")
+        if uri.endswith("/") and chosen is not _DIRECTORY:
+            raise errors.InvalidArgumentError(
+                f"format={name!r} takes the name of a file or a prefix, not of a directory"
             )
         chosen.check(contents)
     except errors.InvalidArgumentError as error:
@@ -56,28 +83,31 @@ def write_checkpoint(
     chosen.write(filesystem, uri, contents, options)
 
 
-def _choose(filesystem: FileSystem, uri: str, format: str | None, options: SaveOptions) -> _Format:
-    known = ", ".join(map(repr, _FORMATS))
-    if format is not None and format not in _FORMATS:
-        raise errors.InvalidArgumentError(f"format must be one of {known}, not {format!r}")
-    suffix = "" if uri.endswith("/") else posixpath.splitext("_" + uris.basename(uri))[1].lower()
-    promised = _SUFFIXES.get(suffix)
-    if promised and format not in (None, promised):
-        raise errors.InvalidArgumentError(f"cannot save {uri} as {format}: it ends in {suffix}")
-    if suffix in _FOREIGN_SUFFIXES or (suffix in _VAGUE_SUFFIXES and format is None):
-        raise errors.InvalidArgumentError(
-            f"cannot save {uri}: {suffix} promises a format that tensorquay does not write; "
-            f"use {', '.join(_SUFFIXES)}, or no suffix for a directory"
-        )
-    if promised:
-        return _FORMATS[promised]
-    if format is None or (
-        format == "safetensors"
-        and (
-            uri.endswith("/")
-            or options.max_shard_size is not None
-            or targets.holds_file(filesystem, uris.join(uri, INDEX_NAME))
-        )
-    ):
-        return _DIRECTORY
-    return _FORMATS[format]
+def _suffix(uri: str) -> str:
+    return "" if uri.endswith("/") else posixpath.splitext("_" + uris.basename(uri))[1].lower()
+
+
+def _is_directory(
+    filesystem: FileSystem, uri: str, format: str | None, options: SaveOptions
+) -> bool:
+    return _suffix(uri) not in _SUFFIXES and (
+        format is None
+        or uri.endswith("/")
+        or options.max_shard_size is not None
+        or targets.holds_file(filesystem, uris.join(uri, INDEX_NAME))
+    )
+
+
+def _load(name: str) -> _Format:
+    """The writer of a format, which this imports."""
+    if name == "safetensors":
+        return _Format(safetensors.check, safetensors.write_file)
+    if name == "tensorflow":
+        from tensorquay.formats.tensorflow import writing as tensorflow
+
+        return _Format(tensorflow.check, tensorflow.write_bundle, shards=True)
+    from tensorquay.formats.numpy import writing as numpy
+
+    if name == "npy":
+        return _Format(numpy.check_npy, numpy.write_npy)
+    return _Format(numpy.check_npz, numpy.write_npz)

@@ -1,0 +1,104 @@
+"""The header of a ``.npy``: a Python literal that gives the dtype, the order and the shape."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import math
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
+
+from tensorquay.formats.description import Extent, Piece
+from tensorquay.formats.dtypes import DType, Shape, c_strides, native
+from tensorquay.formats.shapes import checked_shape
+from tensorquay.text import quote
+
+MAGIC = b"\x93NUMPY"
+MAX_SIZE = 1 << 17  # thousands of fields; parsing takes a few hundred times this in memory
+
+_ALIGNMENT = 64
+_USUAL_SIZE = 128
+_PYTHON2_SHAPE = re.compile(r"'shape': \([\dL, ]*\)")  # its lengths may end in L
+
+
+class Header(NamedTuple):
+    """How one array is stored."""
+
+    dtype: DType
+    """In the stored byte order."""
+    shape: Shape
+    fortran: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def piece(self, extent: Extent) -> Piece:
+        """The whole array, whose data is `extent`."""
+        strides = None
+        if self.fortran and len(self.shape) > 1:
+            strides = c_strides(self.shape[::-1], self.dtype.itemsize)[::-1]
+        swapped = None if native(self.dtype) == self.dtype else self.dtype
+        return Piece(extent, self.shape, strides=strides, dtype=swapped)
+
+
+def read(peek: Callable[[int], bytes]) -> tuple[Header, bytes]:
+    """A header and its bytes, from a function that gives so many of a file's first bytes.
+
+    Raises `ValueError` with the cause, or `EOFError` if the file is too short.
+    """
+    data = peek(_USUAL_SIZE)
+    if not data.startswith(MAGIC):
+        raise ValueError("it does not start as a .npy does")
+    if len(data) < 12:
+        raise EOFError("it ends inside its header")
+    if data[6] not in (1, 2, 3) or data[7]:
+        raise ValueError(f"its .npy version, {data[6]}.{data[7]}, is unknown")
+    start = 10 if data[6] == 1 else 12
+    size = start + int.from_bytes(data[8:start], "little")
+    if size > MAX_SIZE:
+        raise ValueError(f"its header claims {size} bytes; the limit is {MAX_SIZE}")
+    data = data[:size] if size <= len(data) else peek(size)
+    if len(data) < size:
+        raise EOFError("it ends inside its header")
+    return _parse(data[start:].decode("utf-8" if data[6] == 3 else "latin-1")), data
+
+
+def encode(dtype: DType, shape: Shape) -> bytes:
+    """The header of a C-ordered array, in the oldest version that can hold it."""
+    lengths = tuple(map(int, shape))
+    text = f"{{'descr': {dtype_to_descr(dtype)!r}, 'fortran_order': False, 'shape': {lengths}, }}"
+    data = text.encode()
+    version = 3 if not text.isascii() else 1 if len(data) < 0xFFFF - 2 * _ALIGNMENT else 2
+    width = 2 if version == 1 else 4
+    data += b" " * (-(8 + width + len(data) + 1) % _ALIGNMENT) + b"\n"
+    return MAGIC + bytes([version, 0]) + len(data).to_bytes(width, "little") + data
+
+
+@functools.lru_cache(maxsize=64)
+def holds(dtype: DType) -> bool:
+    """Whether an array of `dtype` returns as itself. bfloat16 would return as raw bytes."""
+    if dtype.hasobject or dtype.isbuiltin == 2:
+        return False
+    try:
+        data = encode(dtype, ())
+        return read(lambda length: data[:length])[0].dtype == dtype
+    except ValueError:
+        return False
+
+
+@functools.lru_cache(maxsize=64)  # the arrays of an archive share a few
+def _parse(text: str) -> Header:
+    try:
+        fields = ast.literal_eval(_PYTHON2_SHAPE.sub(lambda m: m[0].replace("L", ""), text))
+        dtype = np.dtype(descr_to_dtype(fields["descr"]))
+        fortran, shape = fields["fortran_order"], fields["shape"]
+    except Exception:  # the two parsers raise nearly every kind, MemoryError included
+        raise ValueError(f"its header is not valid: {quote(text.strip(), 120)}") from None
+    if len(fields) != 3 or type(fortran) is not bool or dtype.subdtype or not dtype.itemsize:
+        raise ValueError(f"its header is not valid: {quote(text.strip(), 120)}")
+    return Header(dtype, checked_shape(shape, dtype), fortran)

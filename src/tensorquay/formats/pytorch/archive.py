@@ -1,0 +1,107 @@
+"""The zip format of PyTorch 1.6 and later: ``data.pkl``, and a member for each storage."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Mapping
+
+from tensorquay import errors
+from tensorquay.checksums import CRC32
+from tensorquay.formats.description import Catalog, Extent
+from tensorquay.formats.pytorch import pickles
+from tensorquay.formats.pytorch.catalog import PickleCatalog
+from tensorquay.formats.zip import records
+from tensorquay.formats.zip.directory import Member
+from tensorquay.formats.zip.reading import Archive
+
+_PICKLE = "data.pkl"
+_ALIGNMENT = 64
+_PADDING_TAG = b"FB"
+_FIRST_HEADER_SIZE = 1024
+
+
+def find_root(archive: Archive) -> str | None:
+    """The folder that holds the pickle, which torch names after the file; None if there is none."""
+    for name in archive.members:
+        root, slash, rest = name.rpartition("/")
+        if rest == _PICKLE and "/" not in root:
+            return root + slash
+    return None
+
+
+def open_archive(archive: Archive, root: str, verify: bool) -> Catalog:
+    """Reads the pickle. No tensor data is touched."""
+    members = archive.members
+    if root + "constants.pkl" in members:
+        raise errors.UnimplementedError(
+            f"{archive.uri} is a TorchScript archive, which is a program, and tensorquay does not "
+            "read those; save torch.jit.load(path).state_dict() instead"
+        )
+    member = members[root + _PICKLE]
+    checksummed = member.crc != 0  # torch writes zeros if it is told not to compute CRCs
+
+    folder = root + "data/"
+    storages = {name[len(folder) :]: m for name, m in members.items() if name.startswith(folder)}
+    try:
+        if member.size > pickles.MAX_SIZE:
+            raise ValueError(f"its pickle has {member.size} bytes; the limit is {pickles.MAX_SIZE}")
+        data = archive.read(member)
+        if verify and checksummed and CRC32.update(data) != member.crc:
+            raise ValueError("its pickle does not match its checksum")
+        order = members.get(root + "byteorder")
+        return PickleCatalog(
+            archive.source,
+            pickles.parse(data),
+            {key: member.size for key, member in storages.items()},
+            functools.partial(_locate, archive, storages, _is_regular(archive), checksummed),
+            big_endian=order is not None and order.size == len("big"),  # which saves reading it
+            checksummed=checksummed,
+        )
+    except (ValueError, EOFError) as cause:
+        if isinstance(cause, errors.Error):
+            raise
+        raise errors.DataLossError(f"{archive.uri} is a damaged PyTorch file: {cause}") from None
+
+
+def _is_regular(archive: Archive) -> bool:
+    """Whether torch itself laid the archive out, judging by the header that is at hand."""
+    first = next(iter(archive.members.values()))
+    head = archive.source.file.read(0, _FIRST_HEADER_SIZE)
+    name_size, extras = records.LOCAL.unpack_from(head)[-2:]
+    at = records.LOCAL.size + name_size
+    return head.startswith(_PADDING_TAG, at) and _derive_start(first) == at + extras
+
+
+def _locate(
+    archive: Archive,
+    storages: Mapping[str, Member],
+    regular: bool,
+    checksummed: bool,
+    keys: Collection[str],
+) -> dict[str, Extent]:
+    found: dict[Member, Extent] = {}
+    unknown = []
+    for member in (storages[key] for key in keys):
+        if regular and (start := _derive_start(member)) is not None:
+            found[member] = archive.stored_extent(member, start)
+        else:
+            unknown.append(member)
+    found.update(archive.open(unknown, lambda opened: (opened.member, opened.extent)))
+    return {
+        key: found[storages[key]] if checksummed else found[storages[key]]._replace(crc=None)
+        for key in keys
+    }
+
+
+def _derive_start(member: Member) -> int | None:
+    """Where a member starts, without a request for its header, if torch laid it out as usual.
+
+    Only a descriptor lies between its end and the next member, and its start is aligned.
+    """
+    if member.method != records.STORED or member.flags & records.ENCRYPTED:
+        return None
+    descriptor = 0
+    if member.flags & records.HAS_DESCRIPTOR:
+        descriptor = 24 if max(member.offset, member.size) >= records.IN_ZIP64 else 16
+    start = member.limit - descriptor - member.stored_size
+    return start if start % _ALIGNMENT == 0 and descriptor <= member.slack else None

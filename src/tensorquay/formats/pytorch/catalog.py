@@ -1,0 +1,119 @@
+"""The tensors of a PyTorch pickle, whichever container holds their storages."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Mapping
+
+import numpy as np
+
+from tensorquay import errors
+from tensorquay.checksums import CRC32
+from tensorquay.filesystems import Capabilities, RandomAccessFile
+from tensorquay.formats.description import Catalog, Extent, Piece, Source, StoredTensor
+from tensorquay.formats.dtypes import Array, native
+from tensorquay.formats.pytorch import state as states
+from tensorquay.formats.pytorch.pickles import Pickle
+from tensorquay.formats.pytorch.views import Inline, View
+from tensorquay.formats.structure import flatten
+from tensorquay.text import format_size, quote
+
+# Each view is loaded as an array of its own, so expanded or overlapping ones outgrow their storage.
+_MAX_GROWTH = 16
+_FREE_GROWTH = 64 << 20
+
+Locate = Callable[[Collection[str]], Mapping[str, Extent]]
+"""Finds storages by their keys."""
+
+
+class PickleCatalog(Catalog):
+    """A storage is located when one of its tensors is first wanted."""
+
+    def __init__(
+        self,
+        source: Source,
+        pickle: Pickle,
+        sizes: Mapping[str, int],
+        locate: Locate,
+        *,
+        big_endian: bool = False,
+        checksummed: bool = False,
+    ) -> None:
+        """`sizes` has every storage. Raises `ValueError` if the pickle does not agree with it."""
+        state, omissions = states.build(pickle, pickle.end)
+        structure, self._views = flatten(state, lambda value: type(value) is View)
+        ties: dict[str, str] = {}
+        first_names: dict[View, str] = {}
+        for name, view in self._views.items():
+            key = view.storage
+            if isinstance(key, str) and sizes.get(key) != view.storage_size:
+                has = f"has {sizes[key]} bytes" if key in sizes else "is missing"
+                raise ValueError(
+                    f"tensor {quote(name)} needs {view.storage_size} bytes, and its storage {has}"
+                )
+            if view.nbytes and (first := first_names.setdefault(view, name)) != name:
+                ties[name] = first
+        super().__init__(source.file.uri, "pytorch", {}, [source], structure=structure, ties=ties)
+        self.omissions = omissions
+        self._locate, self._big_endian, self._checksummed = locate, big_endian, checksummed
+        self._allowance = _FREE_GROWTH + _MAX_GROWTH * (pickle.end + sum(sizes.values()))
+        self._extents: dict[str | Inline, Extent] = {}
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._views.keys()
+
+    def select(self, names: Collection[str]) -> list[StoredTensor]:
+        self._require(names)
+        views = {self._views[name] for name in names}
+        if (total := sum(view.nbytes for view in views)) > self._allowance:
+            largest = max(names, key=lambda name: self._views[name].nbytes)
+            raise errors.ResourceExhaustedError(
+                f"{self.uri} has expanded or overlapping views that would take {format_size(total)}"
+                f", and the limit for a file of its size is {format_size(self._allowance)}; the "
+                f"largest is {quote(largest)}, which keys= can leave out"
+            )
+        fresh = {view.storage for view in views} - self._extents.keys()
+        self._extents.update(self._locate([key for key in fresh if isinstance(key, str)]).items())
+        self._extents.update((key, self._hold(key)) for key in fresh if isinstance(key, Inline))
+        return [self._describe(name, self._views[name]) for name in names]
+
+    def _hold(self, inline: Inline) -> Extent:
+        size = len(inline.data)
+        source = Source(_HeldFile(self.uri, inline.data), Capabilities(concurrency=1))
+        if not self._checksummed:
+            return Extent(source, 0, size)
+        # The pickle's checksum has covered these bytes; this one passes that on.
+        return Extent(source, 0, size, CRC32, size, (CRC32.update(inline.data),))
+
+    def _describe(self, name: str, view: View) -> StoredTensor:
+        stored = view.dtype
+        if self._big_endian and isinstance(view.storage, str) and stored.itemsize > 1:
+            stored = stored.newbyteorder(">")
+        dtype = native(view.dtype)
+        swapped = None if stored.isnative else stored
+        piece = Piece(
+            self._extents[view.storage], view.shape, None, view.skip, view.strides, swapped
+        )
+        if view.conjugate or view.negative:
+            piece = piece._replace(decode=functools.partial(_resolve, view, piece))
+        return StoredTensor(name, dtype, view.shape, (piece,))
+
+
+def _resolve(view: View, piece: Piece, data: Array) -> Array:
+    """The values of a view whose conjugation or negation torch had put off."""
+    stored = view.dtype if piece.dtype is None else piece.dtype
+    array: Array = np.ndarray(view.shape, stored, data, view.skip, view.strides)
+    if view.conjugate:
+        array = np.conjugate(array)
+    return np.asarray(np.negative(array) if view.negative else array)
+
+
+class _HeldFile(RandomAccessFile):
+    def __init__(self, uri: str, data: bytes) -> None:
+        super().__init__(uri, len(data), "")
+        self._data = data
+
+    def _read(self, offset: int, buffer: memoryview) -> int:
+        buffer[:] = memoryview(self._data)[offset : offset + len(buffer)]
+        return len(buffer)

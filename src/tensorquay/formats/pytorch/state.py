@@ -1,0 +1,307 @@
+"""From the description of a pickle to a state: the allow-list.
+
+What is on the list becomes plain data, or a `View`. Anything else is noted and left out, except
+for the tensors inside it. No name from the file is ever imported or called.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from tensorquay.formats.pytorch import views
+from tensorquay.formats.pytorch.pickles import DICT, Call, Name, Pickle, Reference
+from tensorquay.formats.pytorch.views import Inline, UnsupportedError, View
+from tensorquay.formats.structure import MAX_DEPTH, Path, show_path
+from tensorquay.text import printable
+
+_LEFT_OUT: Any = object()
+
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_MAX_DEPTH = MAX_DEPTH - 2  # `flatten` counts a level or two that are not counted here
+_REPEATS = 8  # how many times over shared references may make a state outgrow its pickle
+_FREE_WORK = 200_000  # values: a fraction of a second, and a few tens of MB
+_BYTES_A_VALUE = 32  # text of this length counts as one more value
+_MAX_COLLISIONS = 64  # keys with one hash; each makes all the others slower to insert
+_MAX_KEY_SIZE = 1 << 12  # in bits for a number, which becomes part of a name
+
+_MAPPINGS: dict[str, type[dict[Any, Any]]] = {
+    "builtins.dict": dict,
+    "collections.OrderedDict": OrderedDict,
+    "collections.Counter": Counter,
+    "collections.defaultdict": dict,
+    "lightning.fabric.utilities.data.AttributeDict": dict,
+    "lightning_fabric.utilities.data.AttributeDict": dict,
+    "lightning.pytorch.utilities.parsing.AttributeDict": dict,
+    "pytorch_lightning.utilities.parsing.AttributeDict": dict,
+}
+_SEQUENCES: dict[str, Callable[[list[Any]], Any]] = {
+    "builtins.set": list,
+    "builtins.frozenset": tuple,
+    "collections.deque": list,
+    "torch.Size": tuple,
+}
+_NAMESPACES = ("argparse.Namespace", "types.SimpleNamespace")
+_PATHS = frozenset(
+    f"{module}.{pure}{system}Path"
+    for module in ("pathlib", "pathlib._local")
+    for pure in ("", "Pure")
+    for system in ("Posix", "Windows")
+)
+_TENSORS = frozenset(f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3"))
+_PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
+_FROM_HOST = frozenset(
+    f"torch._utils._rebuild_{kind}"
+    for kind in ("device_tensor_from_cpu_tensor", "device_tensor_from_numpy", "xla_tensor")
+)
+_PLAIN_TENSORS = ("torch.Tensor", "torch.nn.parameter.Parameter", "torch.nn.parameter.Buffer")
+_OTHER_TENSORS = {
+    "torch._utils._rebuild_sparse_tensor": "a sparse tensor",
+    "torch._utils._rebuild_qtensor": "a quantized tensor",
+    "torch._utils._rebuild_nested_tensor": "a nested tensor",
+    "torch._utils._rebuild_meta_tensor_no_storage": "a tensor on the meta device",
+}
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+
+
+def build(pickle: Pickle, size: int) -> tuple[Any, list[str]]:
+    """The state of a pickle of `size` bytes, and a description of each thing left out of it.
+
+    Raises `ValueError` if it is malformed, or if shared references blow it up.
+    """
+    builder = _Builder(_FREE_WORK + _REPEATS * (pickle.steps + size // _BYTES_A_VALUE))
+    state = builder.value(pickle.root, (), 0)
+    return ({} if state is _LEFT_OUT else state), builder.omissions
+
+
+class _Builder:
+    def __init__(self, allowance: int) -> None:
+        self.omissions: list[str] = []
+        self._allowance = allowance
+        self._tensors = 0
+        self._inside_foreign = 0
+        self._active: set[int] = set()
+        self._barren: set[Call] = set()  # foreign objects known to hold no tensor
+        self._inline: dict[int, Inline] = {}
+
+    def value(self, node: Any, path: Path, depth: int) -> Any:
+        kind = type(node)
+        if kind in _SCALARS:
+            self._spend(_weight(node))
+            return node
+        self._spend(1)
+        if id(node) in self._active or depth >= _MAX_DEPTH:
+            return self._omit("a circular or very deep reference", path)
+        self._active.add(id(node))
+        try:
+            if kind is list or kind is tuple:
+                return kind(self._items(node, path, depth))
+            if kind is Reference:
+                return self._found(views.storage(node), path)
+            if kind is Name:
+                if node.text not in views.DTYPES:
+                    raise UnsupportedError(node.text)
+                return node.text
+            return self._call(node, path, depth)
+        except UnsupportedError as what:
+            omitted = self._omit(str(what), path)
+        finally:
+            self._active.remove(id(node))
+        return self._salvage(node, path, depth) if kind is Call else omitted
+
+    def _call(self, call: Call, path: Path, depth: int) -> Any:
+        name, arguments = call.name, call.arguments
+        if name in _TENSORS:
+            return self._found(views.tensor(call), path)
+        if name in _MAPPINGS:
+            return self._mapping(call, path, depth)
+        if name in _SEQUENCES:
+            match arguments[:1]:
+                case () | ((),) | ([],):
+                    return _SEQUENCES[name](self._items(call.items, path, depth))
+                case (list(items) | tuple(items),) if not call.items:
+                    return _SEQUENCES[name](self._items(items, path, depth))
+        match name.replace("numpy.core.", "numpy._core."), arguments, call.state:
+            case _, (data, *_), _ if name in _PARAMETERS:
+                return self.value(data, path, depth + 1)
+            case _, (data, Name(dtype), *_), _ if name in _FROM_HOST and dtype in views.DTYPES:
+                view = self.value(data, path, depth + 1)
+                if type(view) is View and view.dtype == views.DTYPES[dtype]:
+                    return view
+            case "torch._tensor._rebuild_from_type_v2", (make, Name(kind), tuple(inner), _), _:
+                if kind not in _PLAIN_TENSORS:
+                    self._omit(kind, path)
+                return self.value(Call(make, inner), path, depth + 1)
+            case "torch._utils._rebuild_wrapper_subclass", (Name(kind), *_), _:
+                raise UnsupportedError(kind)
+            case "copyreg._reconstructor" | "copyreg.__newobj__", (Name() as kind, *rest), _:
+                inner = tuple(rest[2:] if name.endswith("reconstructor") else rest)
+                inner = () if inner == (None,) else inner
+                made = Call(kind, inner, call.state, call.items, call.pairs)
+                return self.value(made, path, depth + 1)
+            case _, (), None | Call(Name("builtins.dict")) if name in _NAMESPACES:
+                return self.value(call.state or Call(DICT), path, depth + 1)
+            case _, _, None if name in _PATHS and all(type(part) is str for part in arguments):
+                self._spend(sum(map(_weight, arguments)))
+                return _join_path(arguments, "\\" if "Windows" in name else "/")
+            case "torch.device", (str(device),), None:
+                return self.value(device, path, depth)
+            case "torch.device", (str(device), int(number)), None:
+                return self.value(f"{device}:{number}", path, depth)
+            case "builtins.complex", (float(real), float(imaginary)), None:
+                return np.complex128(complex(real, imaginary))
+            case "_codecs.encode" | "builtins.bytes" | "builtins.bytearray", _, None:
+                return self._bytes(call)
+            case "numpy.dtype", _, _:
+                return views.numpy_dtype(call).name
+            case "numpy._core.multiarray.scalar", (dtype, data), None:
+                return views.numpy_scalar(views.numpy_dtype(dtype), self._bytes(data))
+            case (
+                "numpy._core.multiarray._reconstruct",
+                (Name("numpy.ndarray"), *_),
+                (_, shape, dtype, bool(fortran), data),
+            ):
+                return self._array(dtype, shape, fortran, data, path)
+            case "numpy._core.numeric._frombuffer", (data, dtype, shape, "C" | "F" as order), None:
+                return self._array(dtype, shape, order == "F", data, path)
+        raise UnsupportedError(_OTHER_TENSORS.get(name, name))
+
+    def _items(self, nodes: Iterable[Any], path: Path, depth: int) -> list[Any]:
+        items = [self.value(node, (*path, at), depth + 1) for at, node in enumerate(nodes)]
+        return [None if item is _LEFT_OUT else item for item in items]
+
+    def _mapping(self, call: Call, path: Path, depth: int) -> dict[Any, Any]:
+        mapping = _MAPPINGS[call.name](self._entries(self._pairs(call), path, depth))
+        if type(mapping) is OrderedDict and type(call.state) is Call:
+            before = self._tensors
+            metadata = self._entries(call.state.pairs, path, depth).get("_metadata")
+            if metadata is not None and self._tensors == before:
+                mapping._metadata = metadata  # type: ignore[attr-defined]  # torch's versions
+        return mapping
+
+    def _pairs(self, call: Call) -> list[Any]:
+        """Keys and values in turn, whether they were given to the constructor or set later."""
+        match call.arguments:
+            case (Call(Name("builtins.dict"), pairs=pairs),):
+                return [*pairs, *call.pairs]
+            case (list(rows),) if all(type(row) in (list, tuple) and len(row) == 2 for row in rows):
+                return [*(part for row in rows for part in row), *call.pairs]
+            case (list(rows),):
+                self._spend(len(rows))
+        return call.pairs
+
+    def _entries(self, pairs: list[Any], path: Path, depth: int) -> dict[Any, Any]:
+        entries: dict[Any, Any] = {}
+        hashes: Counter[int] = Counter()
+        for raw, node in zip(pairs[::2], pairs[1::2], strict=True):
+            omitted = len(self.omissions)
+            key = self.value(raw, path, depth + 1)
+            if not _is_key(key) or len(self.omissions) > omitted:
+                self._omit("an entry whose key is not plain data", path)
+                continue
+            if type(key) is not str:
+                hashes[hash(key)] += 1
+                if hashes[hash(key)] > _MAX_COLLISIONS:
+                    raise ValueError("the keys of a dict are made to collide")
+            if (value := self.value(node, (*path, key), depth + 1)) is not _LEFT_OUT:
+                entries[key] = value
+        return entries
+
+    def _bytes(self, node: Any) -> bytes:
+        match node:
+            case Call(Name("builtins.bytes" | "builtins.bytearray"), (inner,)):
+                node = inner
+        match node:
+            case bytes():
+                data = node
+            case Call(Name("builtins.bytes" | "builtins.bytearray"), ()):
+                data = b""
+            case str(text) | Call(_, (str(text), "latin1" | "latin-1")):
+                data = text.encode("latin-1")
+            case _:
+                raise UnsupportedError("bytes in an unknown encoding")
+        self._spend(_weight(data))
+        return data
+
+    def _array(self, dtype: Any, shape: Any, fortran: bool, data: Any, path: Path) -> View:
+        dtype = views.numpy_dtype(dtype)
+        if id(data) not in self._inline:
+            self._inline[id(data)] = Inline(self._bytes(data))
+        return self._found(views.numpy_array(dtype, shape, fortran, self._inline[id(data)]), path)
+
+    def _found(self, view: View, path: Path) -> View:
+        self._tensors += 1
+        self._spend(sum(map(_weight, path)) // 4)  # for its name
+        return view
+
+    def _salvage(self, call: Call, path: Path, depth: int) -> Any:
+        """The tensors inside a foreign object, under the names of its attributes."""
+        if call in self._barren or call.name in _OTHER_TENSORS or call.name in _TENSORS:
+            return _LEFT_OUT
+        self._active.add(id(call))
+        self._inside_foreign += 1
+        found = self._entries(call.pairs, path, depth)
+        found.update(enumerate(self._items([*call.arguments, *call.items], path, depth)))
+        state = self.value(call.state, path, depth + 1)
+        self._inside_foreign -= 1
+        self._active.remove(id(call))
+        for part in state if type(state) is tuple else [state]:  # with slots, there are two dicts
+            for key, value in part.items() if isinstance(part, dict) else [("state", part)]:
+                if key in _MODULE_PARTS and isinstance(value, dict):
+                    _add(found, value.items())  # so that names are those of `state_dict()`
+                else:
+                    _add(found, [(key, value)])
+        kept = self._only_tensors(found)
+        if kept is _LEFT_OUT:
+            self._barren.add(call)
+        return kept
+
+    def _only_tensors(self, value: Any) -> Any:
+        self._spend(1)
+        if type(value) is View:
+            return value
+        if not isinstance(value, dict | list | tuple):
+            return _LEFT_OUT
+        pairs = value.items() if isinstance(value, dict) else enumerate(value)
+        kept = {key: self._only_tensors(child) for key, child in pairs}
+        return {key: child for key, child in kept.items() if child is not _LEFT_OUT} or _LEFT_OUT
+
+    def _omit(self, what: str, path: Path) -> Any:
+        if not self._inside_foreign:
+            self._spend(sum(map(_weight, path)))
+            self.omissions.append(f"{printable(what)} at {show_path(path)}")
+        return _LEFT_OUT
+
+    def _spend(self, work: int) -> None:
+        self._allowance -= work
+        if self._allowance < 0:
+            raise ValueError("its shared references make it far larger than the file")
+
+
+def _add(found: dict[Any, Any], pairs: Iterable[tuple[Any, Any]]) -> None:
+    for key, value in pairs:
+        found[(key, len(found)) if key in found else key] = value
+
+
+def _weight(value: Any) -> int:
+    """What a plain value costs to hold or to write, in values."""
+    if isinstance(value, str | bytes):
+        return 1 + len(value) // _BYTES_A_VALUE
+    if type(value) is int:
+        return 1 + value.bit_length() // (8 * _BYTES_A_VALUE)
+    return sum(map(_weight, value), 1) if type(value) is tuple else 1
+
+
+def _is_key(key: Any) -> bool:
+    if type(key) is tuple:
+        return all(map(_is_key, key))
+    if type(key) is int:
+        return key.bit_length() <= _MAX_KEY_SIZE
+    return type(key) in _SCALARS or isinstance(key, np.generic)
+
+
+def _join_path(parts: tuple[str, ...], separator: str) -> str:
+    return separator.join(part.removesuffix(separator) for part in parts) or "".join(parts) or "."

@@ -1,0 +1,1 @@
+"""TensorFlow's checkpoint, the tensor bundle: ``PREFIX.index`` and ``PREFIX.data-*``."""

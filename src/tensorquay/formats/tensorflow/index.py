@@ -1,0 +1,159 @@
+"""What an index says: a header under the empty key, and an entry under each tensor's name."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from tensorquay import errors
+from tensorquay.filesystems import RandomAccessFile
+from tensorquay.formats.dtypes import DType, Shape
+from tensorquay.formats.tensorflow import table, wire
+
+MAX_SIZE = 256 << 20  # millions of tensors
+MAX_SHARDS = 99_999  # a data file's name has five digits
+
+STRING, VARIANT = 7, 21
+_NAMES = {
+    1: "float32",
+    2: "float64",
+    3: "int32",
+    4: "uint8",
+    5: "int16",
+    6: "int8",
+    7: "object",
+    8: "complex64",
+    9: "int64",
+    10: "bool",
+    14: "bfloat16",
+    17: "uint16",
+    18: "complex128",
+    19: "float16",
+    22: "uint32",
+    23: "uint64",
+    24: "float8_e5m2",
+    25: "float8_e4m3fn",
+    26: "float8_e4m3fnuz",
+    27: "float8_e4m3b11fnuz",
+    28: "float8_e5m2fnuz",
+    29: "int4",
+    30: "uint4",
+    31: "int2",
+    32: "uint2",
+    33: "float4_e2m1fn",
+}
+_QUANTIZED = {11: "int8", 12: "uint8", 13: "int32", 15: "int16", 16: "uint16"}
+DTYPES: dict[int, DType] = {
+    code: np.dtype(getattr(ml_dtypes, name, name)) for code, name in (_NAMES | _QUANTIZED).items()
+}
+CODES: dict[DType, int] = {DTYPES[code]: code for code in _NAMES}
+
+_VERSION = 1
+Box = tuple[tuple[int, int], ...]
+"""A start and a length for each axis. A length of -1 is the whole axis."""
+
+
+class Entry(NamedTuple):
+    """A tensor's bytes in a data file, or else the boxes that it was saved as."""
+
+    code: int
+    shape: Shape
+    shard: int = 0
+    offset: int = 0
+    size: int = 0
+    crc: int = 0
+    boxes: tuple[Box, ...] = ()
+
+
+class Index(NamedTuple):
+    shards: int
+    entries: Mapping[bytes, Entry]
+    big_endian: bool = False
+
+
+def read(file: RandomAccessFile) -> Index:
+    """Parses an index. Entries are held to their data files later, when those are opened."""
+    try:
+        if file.size > MAX_SIZE:  # an old checkpoint, whose tensors are in the table, may be
+            _read_header(file.uri, next(table.entries(file.read, file.size), None))
+            raise ValueError(f"it has {file.size} bytes; the limit is {MAX_SIZE}")
+        data = file.read(0, file.size)
+        pairs = table.entries(lambda start, length: data[start : start + length], len(data))
+        shards, big_endian = _read_header(file.uri, next(pairs, None))
+        return Index(shards, {key: _read_entry(value) for key, value in pairs}, big_endian)
+    except errors.Error:
+        raise
+    except ValueError as cause:
+        raise errors.DataLossError(f"{file.uri} is a damaged TensorFlow index: {cause}") from None
+
+
+def encode(index: Index) -> bytes:
+    """The content of an index of whole, little-endian tensors."""
+    version = wire.message_field(3, wire.number_field(1, _VERSION))
+    header = (b"", wire.number_field(1, index.shards) + version)
+    return table.encode([header, *((key, _encode_entry(e)) for key, e in index.entries.items())])
+
+
+def _read_header(uri: str, first: table.Pair | None) -> tuple[int, bool]:
+    if first is None or first[0]:
+        raise ValueError("it has no header")
+    numbers, parts = wire.read_message(first[1])
+    if 1 in parts:
+        raise errors.UnimplementedError(
+            f"{uri} is a TensorFlow V1 checkpoint, the format from before TensorFlow 1.0, which "
+            "tensorquay does not read; restore it with tf.compat.v1.train.Saver and save it again"
+        )
+    versions, _ = wire.read_message(parts.get(3, [b""])[-1])
+    if versions.get(2, 0) > _VERSION:
+        raise errors.UnimplementedError(
+            f"{uri} needs a reader of bundle version {versions[2]}, and this one is {_VERSION}"
+        )
+    if numbers.get(1, 0) > MAX_SHARDS:
+        raise ValueError(f"it claims {numbers[1]} data files")
+    return numbers.get(1, 0), bool(numbers.get(2))
+
+
+def _read_entry(data: bytes) -> Entry:
+    numbers, parts = wire.read_message(data)
+    return Entry(
+        numbers.get(1, 0),
+        _read_shape(parts.get(2, [b""])[-1]),
+        numbers.get(3, 0),
+        numbers.get(4, 0),
+        numbers.get(5, 0),
+        wire.unmask(numbers.get(6, 0)),
+        tuple(map(_read_box, parts.get(7, ()))),
+    )
+
+
+def _read_shape(data: bytes) -> Shape:
+    axes = wire.read_message(data)[1].get(2, ())
+    return tuple(wire.read_message(axis)[0].get(1, 0) for axis in axes)
+
+
+def _read_box(data: bytes) -> Box:
+    axes = (wire.read_message(axis)[0] for axis in wire.read_message(data)[1].get(1, ()))
+    return tuple((axis.get(1, 0), axis.get(2, -1)) for axis in axes)
+
+
+def _encode_entry(entry: Entry) -> bytes:
+    return b"".join(
+        [
+            wire.number_field(1, entry.code),
+            _encode_shape(entry.shape),
+            wire.number_field(3, entry.shard),
+            wire.number_field(4, entry.offset),
+            wire.number_field(5, entry.size),
+            wire.fixed32_field(6, wire.mask(entry.crc)),
+        ]
+    )
+
+
+@functools.lru_cache(maxsize=256)  # most tensors share a few
+def _encode_shape(shape: Shape) -> bytes:
+    axes = (wire.message_field(2, wire.number_field(1, length)) for length in shape)
+    return wire.message_field(2, b"".join(axes))

@@ -1,0 +1,118 @@
+"""A deflated member as a file."""
+
+from __future__ import annotations
+
+import os
+import threading
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+from tensorquay import errors
+from tensorquay.filesystems import RandomAccessFile
+from tensorquay.formats.zip.directory import Member
+from tensorquay.text import quote
+
+_STEP = 256 << 10  # the most that zlib is given, or gives, at once: it copies what it leaves
+_MAX_MARKS = 64  # each holds about 40 KiB of zlib's state
+_MIN_SPACING = 4 << 20  # inflating this much again takes a few tens of milliseconds
+
+
+@dataclass
+class _Cursor:
+    """A place in the stream."""
+
+    inflater: Any
+    produced: int = 0
+    consumed: int = 0
+    pending: memoryview = memoryview(b"")  # noqa: RUF009 (it is immutable)
+    """Input from `consumed` on that has been fetched."""
+
+    def copy(self) -> _Cursor:
+        return _Cursor(self.inflater.copy(), self.produced, self.consumed)
+
+
+class InflatedFile(RandomAccessFile):
+    """Inflates forwards, in bounded memory, and never past the member's declared size.
+
+    It leaves marks as it goes, so that a step back does not start again from the beginning.
+    """
+
+    def __init__(
+        self, file: RandomAccessFile, member: Member, start: int, fetch_size: int, head: bytes
+    ) -> None:
+        """The deflated data is at `start` of `file`. `head` is what is known of it already."""
+        super().__init__(file.uri, member.size, file.version)
+        self._file, self._member, self._start = file, member, start
+        self._fetch_size, self._head = fetch_size, head
+        self._cursors: list[_Cursor] = []  # where the last read ended, unless it failed
+        self._marks: dict[int, _Cursor] = {}
+        self._spacing = max(member.size // _MAX_MARKS, _MIN_SPACING)
+        self._locks: dict[int, threading.Lock] = {}
+
+    def peek(self, length: int) -> bytes:
+        """The first `length` bytes, with nothing kept afterwards."""
+        try:
+            return self.read(0, length)
+        finally:
+            self._cursors.clear()
+
+    def _read(self, offset: int, buffer: memoryview) -> int:
+        # A forked child must not wait for a lock that one of its parent's threads held.
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            cursor = self._cursor_before(offset)
+            while cursor.produced < offset:
+                self._inflate(cursor, offset - cursor.produced)
+            done = 0
+            while done < len(buffer):
+                data = self._inflate(cursor, len(buffer) - done)
+                buffer[done : done + len(data)] = data
+                done += len(data)
+            if cursor.produced < self.size:
+                self._cursors.append(cursor)
+                return done
+            self._marks.clear()
+            while not cursor.inflater.eof:
+                if self._inflate(cursor, 1):
+                    raise self._damaged(f"inflates past its declared {self.size} bytes")
+            return done
+
+    def _cursor_before(self, offset: int) -> _Cursor:
+        last = self._cursors.pop() if self._cursors else None
+        marks = [mark for mark in self._marks.values() if mark.produced <= offset]
+        mark = max(marks, key=lambda mark: mark.produced, default=None)
+        if last and (mark.produced if mark else 0) <= last.produced <= offset:
+            return last
+        return mark.copy() if mark else _Cursor(zlib.decompressobj(-zlib.MAX_WBITS))
+
+    def _inflate(self, cursor: _Cursor, most: int) -> bytes:
+        if cursor.inflater.eof:
+            raise self._damaged(f"inflates to {cursor.produced} bytes, not {self.size}")
+        remaining = self._member.stored_size - cursor.consumed
+        if not cursor.pending and remaining:
+            cursor.pending = memoryview(
+                self._head[cursor.consumed :]
+                or self._file.read(self._start + cursor.consumed, min(remaining, self._fetch_size))
+            )
+        given = cursor.pending[:_STEP]
+        try:
+            data: bytes = cursor.inflater.decompress(given, min(most, _STEP))
+        except zlib.error as cause:
+            raise self._damaged(f"cannot be inflated ({cause})") from None
+        if not (data or given or cursor.inflater.eof):
+            raise self._damaged("ends in the middle of its compressed data")
+        used = len(given) - len(cursor.inflater.unconsumed_tail)
+        cursor.pending = cursor.pending[used:]
+        cursor.consumed += used
+        cursor.produced += len(data)
+        if (stretch := cursor.produced // self._spacing) and stretch not in self._marks:
+            self._marks[stretch] = cursor.copy()
+        return data
+
+    def _damaged(self, cause: str) -> errors.Error:
+        return errors.DataLossError(
+            f"{self.uri} is damaged: its member {quote(self._member.name)} {cause}"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._file, self._member, self._start, self._fetch_size, self._head)

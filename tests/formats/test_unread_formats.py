@@ -1,0 +1,77 @@
+"""A format that is not read is named, and reading one format does not import the others."""
+
+import gzip
+import io
+import pickle
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+import tensorquay as tq
+
+
+def zipped(*names):
+    out = io.BytesIO()
+    with zipfile.ZipFile(out, "w") as file:
+        for name in names:
+            file.writestr(name, b"x")
+    return out.getvalue()
+
+
+FILES = {
+    "HDF5": b"\x89HDF\r\n\x1a\n" + bytes(100),
+    "GGUF": b"GGUF\x03\0\0\0" + bytes(100),
+    "ONNX": b"\x08\x08\x12\x07pytorch\x1a\x052.1.0:\x10",
+    "an ONNX": b"\x08\x0a:\x80\x01\n\x10\n\x01x\x12\x01y",
+    "TensorFlow Lite": b"\x1c\0\0\0TFL3" + bytes(100),
+    "Flax msgpack": b"\x81\xa6params\x81\xa1w\xc7\x12\x01\x93\x91\x01\xa7float32\xc4\x04\0\0\0\0",
+    "plain pickle": pickle.dumps({"w": [1.0, 2.0]}),
+    "gzip": gzip.compress(b"\x93NUMPY"),
+    "Keras": zipped("config.json", "model.weights.h5"),
+    "TorchScript": zipped("m/data.pkl", "m/constants.pkl"),
+    "zip archive of other files.*'model.pt'": zipped("model.pt"),
+}
+
+
+@pytest.mark.parametrize("named", FILES)
+def test_a_file_is_named_by_its_content(mem_root, put, named):
+    with pytest.raises(tq.errors.UnimplementedError, match=named):
+        tq.load(put(f"{mem_root}/model.safetensors", FILES[named]))
+
+
+def test_a_v1_checkpoint_is_named(mem_root, copy_sample, put):
+    put(f"{mem_root}/checkpoint", b'model_checkpoint_path: "model.ckpt"\n')
+    for uri in (copy_sample("v1.ckpt", f"{mem_root}/model.ckpt"), mem_root):
+        with pytest.raises(tq.errors.UnimplementedError, match="TensorFlow V1"):
+            tq.load(uri)
+
+
+@pytest.mark.parametrize(
+    ("names", "named"),
+    [
+        (["_METADATA", "checkpoint"], "Orbax"),
+        (["_CHECKPOINT_METADATA", "default/manifest.ocdbt"], "Orbax"),
+        ([".metadata", "__0_0.distcp"], "torch.distributed.checkpoint"),
+        (["config.json", "tf_model.h5"], "'tf_model.h5', an HDF5"),
+        (["q4-00001-of-00002.gguf"], "GGUF"),
+    ],
+)
+def test_a_directory_is_named_by_its_files(mem_root, put, names, named):
+    for name in names:
+        put(f"{mem_root}/{name}", b"x")
+    with pytest.raises(tq.errors.UnimplementedError, match=named):
+        tq.load(mem_root)
+
+
+def test_safetensors_does_not_pay_for_the_other_formats():
+    script = (
+        "import sys, numpy, tensorquay as tq\n"
+        "tq.save('mem://a/b', numpy.ones(1)); tq.load('mem://a/b'); print(*sys.modules)"
+    )
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    others = tuple(
+        f"tensorquay.formats.{name}." for name in ("zip", "numpy", "pytorch", "tensorflow")
+    )
+    assert [m for m in modules if m.startswith(others)] == ["tensorquay.formats.tensorflow.names"]
