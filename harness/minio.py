@@ -5,6 +5,7 @@ import http.client
 import os
 import shutil
 import socket
+import ssl
 import subprocess
 import tempfile
 import time
@@ -16,8 +17,11 @@ STARTUP_SECONDS = 60
 
 
 @contextlib.contextmanager
-def minio_server():
-    """Runs the `minio` that is on PATH over a temporary directory, and yields its URL."""
+def minio_server(certificates=None):
+    """Runs the `minio` that is on PATH over a temporary directory, and yields its URL.
+
+    It speaks TLS if given a directory with ``public.crt`` and ``private.key``.
+    """
     program = shutil.which("minio")
     if program is None:
         raise FileNotFoundError("minio is not on PATH; `make test-all` installs it")
@@ -36,24 +40,31 @@ def minio_server():
             "MINIO_KMS_SECRET_KEY": "testing-kms-key:" + "A" * 43 + "=",
         }
         command = [program, "server", "--quiet", "--address", address, f"{home}/data"]
+        if certificates:
+            command += ["--certs-dir", str(certificates)]
         with log.open("wb") as output:
             server = subprocess.Popen(
                 command, env=variables, stdin=subprocess.DEVNULL, stdout=output, stderr=output
             )
         try:
             give_up_at = time.monotonic() + STARTUP_SECONDS
-            while not _is_ready(address):
+            while not _is_ready(address, certificates):
                 if server.poll() is not None or time.monotonic() > give_up_at:
                     raise RuntimeError(f"MinIO did not start:\n{log.read_text()}")
                 time.sleep(0.05)
-            yield f"http://{address}"
+            yield f"{'https' if certificates else 'http'}://{address}"
         finally:
             server.kill()
             server.wait()
 
 
-def _is_ready(address):
-    with contextlib.closing(http.client.HTTPConnection(address, timeout=5)) as connection:
+def _is_ready(address, certificates):
+    if certificates:
+        trust = ssl.create_default_context(cafile=Path(certificates, "public.crt"))
+        connection = http.client.HTTPSConnection(address, timeout=5, context=trust)
+    else:
+        connection = http.client.HTTPConnection(address, timeout=5)
+    with contextlib.closing(connection):
         try:
             connection.request("GET", "/minio/health/cluster")
             return connection.getresponse().status == 200

@@ -102,6 +102,7 @@ def test_the_prefix_of_a_glob_goes_to_the_server(s3):
     assert s3.fs.glob(s3 / "d/pre*") == [s3 / "d/pre1", s3 / "d/pre2"]
     assert [request.query["prefix"] for request in s3.proxy.requests] == ["d/pre"]
     assert list(s3.fs.list_dir(s3 / "d", "nothing")) == []
+    assert s3.fs.glob(s3 / "d/\udc80*") == s3.fs.glob(s3 / f"d/{'x' * 2000}*") == []
 
 
 def test_an_empty_page_is_not_the_end(s3):

@@ -262,6 +262,16 @@ def save():
     assert s3.head("f")["ContentLength"] == 17 << 20
 
 
+def test_a_writer_that_is_open_at_exit_publishes_nothing(s3):
+    program = f"""
+import tensorquay as tq
+file = tq.get_filesystem("s3://").open_write({s3 / "f"!r})
+file.append(bytes(17 << 20))
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (result.returncode, result.stderr, s3.stored()) == (0, "", [])
+
+
 def test_a_killed_upload_is_listed_and_discarded(s3):
     for key in ("d/a", "d2/b"):
         s3.other.create_multipart_upload(Bucket=s3.bucket, Key=key)
@@ -285,14 +295,18 @@ def test_the_listing_of_uploads_follows_its_markers(s3):
 
 
 def test_appending_keeps_the_attributes_and_the_bytes_of_others(s3):
-    s3.put("log", b"a", ContentType="text/plain", Metadata={"owner": "me"})
+    attributes = {
+        "ContentType": "text/plain",
+        "ServerSideEncryption": "aws:kms",
+        "SSEKMSKeyId": "my-key",
+        "StorageClass": "STANDARD_IA",
+    }
+    s3.put("log", b"a", Metadata={"owner": "me"}, **attributes)
     with s3.fs.open_append(s3 / "log") as file:
         file.append(b"b")
         file.flush()
-        assert (s3.head("log")["ContentType"], s3.head("log")["Metadata"]["owner"]) == (
-            "text/plain",
-            "me",
-        )
+        assert attributes.items() <= s3.head("log").items()
+        assert s3.head("log")["Metadata"]["owner"] == "me"
         s3.proxy.inject(Tamper(meanwhile=lambda: s3.put("log", b"ab-other-")), "GetObject", times=1)
         file.append(b"c")
     assert s3.get("log") == b"ab-other-c"

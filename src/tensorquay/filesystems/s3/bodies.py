@@ -102,7 +102,7 @@ class ResponseBody:
 
     def __exit__(self, *exception: object) -> None:
         metrics.S3_BYTES.add(self.received, direction="read")
-        if self._response is None or self._response.length != 0:
+        if not (self._response and self._response.length == 0 and self._response.isclosed()):
             self._stream.close()  # with bytes unread, the connection cannot be used again
         if self._response is not None:
             self._wrapper.release_conn()

@@ -12,7 +12,7 @@ from tensorquay.filesystems.records import Entry, FileStat
 from tensorquay.filesystems.s3.bodies import ResponseBody
 from tensorquay.filesystems.s3.client import Client, Reply
 from tensorquay.filesystems.s3.failures import service_code
-from tensorquay.filesystems.s3.locations import MAX_KEY_BYTES, Location
+from tensorquay.filesystems.s3.locations import Location
 
 DIRECTORY = FileStat(is_directory=True)
 
@@ -45,7 +45,9 @@ def pages(
     client: Client, location: Location, action: str, prefix: str, **parameters: Any
 ) -> Iterator[Reply]:
     """The pages of a listing. Any of them may be empty."""
-    if len(prefix.encode(errors="replace")) > MAX_KEY_BYTES:
+    try:
+        location.with_key(prefix)
+    except errors.InvalidArgumentError:  # no key can start like that
         return
     while True:
         page = client.call("ListObjectsV2", action, location, Prefix=prefix, **parameters)
@@ -74,7 +76,7 @@ def is_visible_directory(client: Client, location: Location, action: str) -> boo
     """As `is_directory`, but False for a role that may not list."""
     try:
         return is_directory(client, location, action)
-    except errors.PermissionDeniedError:
+    except (errors.PermissionDeniedError, errors.UnimplementedError):
         return False
 
 

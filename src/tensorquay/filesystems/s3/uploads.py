@@ -67,6 +67,10 @@ class Upload:
                 _TOKEN: self._token,
             },
         }
+        if "IfMatch" in self._condition:  # a rewrite in place must not weaken the encryption
+            for names in (("StorageClass",), ("ServerSideEncryption", "SSEKMSKeyId")):
+                if names[0] not in self._attributes:
+                    self._attributes.update({name: like[name] for name in names if name in like})
         self._lock = threading.Lock()
         self._id: str | None = None
         self._parts: dict[int, Reply] = {}
