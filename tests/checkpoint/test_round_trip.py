@@ -123,10 +123,12 @@ def test_many_small_tensors_are_verified_and_one_pins_at_most_a_small_pool(tmp_p
     loaded = tq.load(tmp_path / "m.safetensors")
     assert_same(loaded, state)
     assert all(array.flags.writeable and array.flags.aligned for array in loaded.values())
-    kept, others = loaded["t0"], [weakref.ref(loaded[name].base) for name in ("t2996", "t2999")]
+    kept = loaded["t0"]
+    pools = [weakref.ref(array.base) for array in loaded.values() if array.base is not None]
     del loaded
+    assert len(pools) > 2000
+    assert {id(pool()) for pool in pools} == {id(None), id(kept.base)}
     assert kept.base.nbytes <= 2 << 20
-    assert [pool() for pool in others] == [None, None]
     flip(tmp_path / "m.safetensors", -1500)
     with pytest.raises(tq.errors.DataLossError, match="tensor 't2993'"):
         tq.load(tmp_path / "m.safetensors")

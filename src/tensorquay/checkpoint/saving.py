@@ -11,6 +11,7 @@ from tensorquay.formats.contents import Contents, SaveOptions
 from tensorquay.formats.structure import flatten, show_path
 from tensorquay.formats.writing import write_checkpoint
 from tensorquay.frameworks import adapter_for
+from tensorquay.frameworks.downloads import read_ahead
 from tensorquay.progress import progress_bar
 from tensorquay.text import parse_size
 
@@ -80,4 +81,4 @@ def contents_of(state: Any, metadata: Mapping[str, str] | None = None) -> Conten
         first = first_names.setdefault(adapter.identity(value), name)
         if first != name:
             ties[name] = first
-    return Contents(tensors, {} if metadata is None else metadata, structure, ties)
+    return read_ahead(Contents(tensors, {} if metadata is None else metadata, structure, ties))

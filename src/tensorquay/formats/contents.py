@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorquay import errors
-from tensorquay.formats.dtypes import Array, DType, Shape, bytes_of
+from tensorquay.formats.dtypes import Array, DType, Shape, bytes_of, native
 from tensorquay.formats.structure import Structure
 from tensorquay.progress import Advance, no_progress
 
@@ -48,7 +48,7 @@ class OutgoingTensor(NamedTuple):
         """The tensor's bytes, C-ordered and little-endian; views of the data where possible."""
         remaining = self.nbytes
         for block in self.data() if callable(self.data) else (self.data,):
-            if block.dtype != self.dtype and block.dtype.newbyteorder() != self.dtype:
+            if block.dtype != self.dtype and native(block.dtype) != self.dtype:
                 raise errors.InternalError(
                     f"tensor {self.name!r} is {self.dtype}, but a block of it is {block.dtype}"
                 )

@@ -13,6 +13,7 @@ import numpy as np
 from tensorquay import errors
 from tensorquay.formats.contents import Contents, OutgoingTensor
 from tensorquay.formats.dtypes import UINT8, Array
+from tensorquay.frameworks.downloads import DeviceData, downloading
 from tensorquay.text import format_size
 from tensorquay.threads import cpu_count, parallel_map
 
@@ -57,17 +58,21 @@ class Staging:
             self._memory = allocate_staging(size)
         copies: dict[str, Array] = {}
         pieces: list[tuple[Array, Array]] = []
+        on_device: list[tuple[DeviceData, int]] = []
         for tensor, offset in zip(distinct, offsets, strict=True):
             copy = copies[tensor.name] = np.ndarray(
                 tensor.shape, tensor.dtype, self._memory, offset
             )
-            if callable(tensor.data):  # on this thread, whose device and stream it belongs to
+            if isinstance(tensor.data, DeviceData):
+                on_device.append((tensor.data, offset))
+            elif callable(tensor.data):  # on this thread, whose device and stream it belongs to
                 _drain(tensor, self._memory[offset : offset + tensor.nbytes])
             else:
                 pieces += _pieces(copy, tensor.data)
         pieces.sort(key=lambda piece: -piece[0].nbytes)
         workers = min(cpu_count(), _MAX_WORKERS) if size >= _PARALLEL_FROM else 1
-        parallel_map(lambda piece: np.copyto(*piece), pieces, workers)
+        with downloading(on_device, self._memory):
+            parallel_map(lambda piece: np.copyto(*piece), pieces, workers)
         tensors = [
             OutgoingTensor(name, dtype, shape, copies[contents.ties.get(name, name)], framework)
             for name, dtype, shape, _, framework, *_ in contents.tensors

@@ -110,7 +110,8 @@ def write_shards(
         return write_file(filesystem, uris.join(uri, name), shard, options)
 
     # Streamed tensors are produced one at a time, within their producer's memory budget.
-    streamed = any(callable(tensor.data) for group in groups.values() for tensor in group)
+    # Those that reuse blocks come from a device, through a small ring for each lane.
+    streamed = any(callable(t.data) and not t.reuses_blocks for g in groups.values() for t in g)
     lanes = 1 if streamed else min(_LANES, filesystem.capabilities.concurrency)
     try:
         return dict(zip(groups, parallel_map(write, list(groups), lanes), strict=True))

@@ -43,9 +43,12 @@ class Planner:
         self._advance = advance
         self._verifier = Verifier()
 
-    def read(self, reads: Iterable[Read]) -> None:
-        """Fills every destination. The more it is given at once, the fewer requests it makes."""
-        self._run(self._spans(reads))
+    def read(self, reads: Iterable[Read], workers: int | None = None) -> None:
+        """Fills every destination. The more it is given at once, the fewer requests it makes.
+
+        `workers` is this call's share of the requests in flight, if the caller has threads too.
+        """
+        self._run(self._spans(reads), workers)
 
     def read_array(self, tensor: StoredTensor, region: Region | None = None) -> Array:
         """A region of `tensor`, or all of it, as a new array."""
@@ -104,19 +107,18 @@ class Planner:
             add_spans(read, self._verify, spans)
         return spans
 
-    def _run(self, spans: Sequence[Span]) -> None:
+    def _run(self, spans: Sequence[Span], share: int | None = None) -> None:
         jobs: list[list[Request]] = []
         streams: dict[Source, list[Request]] = {}
-        for request in plan_requests(spans, self._verify):
+        for request in plan_requests(spans, self._verify, share):
             if request.source.sequential:
                 streams.setdefault(request.source, []).append(request)
             else:
                 jobs.append([request])
         jobs = [*streams.values(), *jobs]
         workers = max((job[0].source.capabilities.concurrency for job in jobs), default=1)
-        parallel_map(
-            lambda job: list(map(self._fetch, job)), jobs, min(workers, self._workers or workers)
-        )
+        workers = min(workers, self._workers or workers, share or workers)
+        parallel_map(lambda job: list(map(self._fetch, job)), jobs, workers)
 
     def _fetch(self, request: Request) -> None:
         source, at, length, spans = request

@@ -43,7 +43,7 @@ class Span(NamedTuple):
 def add_spans(read: Read, verify: bool, spans: list[Span]) -> None:
     """Appends the spans that `read` needs."""
     tensor, out, region = read
-    shape = tensor.shape if region is None else _region_shape(tensor, region)
+    shape = tensor.shape if region is None else region_shape(tensor, region)
     if out.shape != shape or (out.dtype is not tensor.dtype and out.dtype != tensor.dtype):
         raise errors.InvalidArgumentError(
             f"cannot read {tensor.dtype}{list(shape)} of {tensor.name!r} "
@@ -60,7 +60,8 @@ def add_spans(read: Read, verify: bool, spans: list[Span]) -> None:
         spans += _piece_spans(tensor, piece, region or tuple(map(range, shape)), out, verify)
 
 
-def _region_shape(tensor: StoredTensor, region: Region) -> Shape:
+def region_shape(tensor: StoredTensor, region: Region) -> Shape:
+    """The shape of `region`, or an error if it is not a region of `tensor`."""
     if len(region) != len(tensor.shape) or any(
         axis and (axis.step < 1 or axis[0] < 0 or axis[-1] >= length)
         for axis, length in zip(region, tensor.shape, strict=True)
@@ -71,9 +72,8 @@ def _region_shape(tensor: StoredTensor, region: Region) -> Shape:
     return tuple(map(len, region))
 
 
-def _piece_spans(
-    tensor: StoredTensor, piece: Piece, region: Region, out: Array, verify: bool
-) -> Iterator[Span]:
+def overlap(piece: Piece, region: Region) -> tuple[list[Any], list[Any]] | None:
+    """The elements that the two share, if any: as slices of the region, and of the piece."""
     in_out: list[Any] = []
     in_piece: list[Any] = []
     corner = piece.start or (0,) * len(region)
@@ -81,9 +81,18 @@ def _piece_spans(
         first = max(-((axis.start - low) // axis.step), 0)
         end = min(-((axis.start - low - length) // axis.step), len(axis))
         if first >= end:
-            return
+            return None
         in_out.append(slice(first, end))
         in_piece.append(slice(axis[first] - low, axis[end - 1] - low + 1, axis.step))
+    return in_out, in_piece
+
+
+def _piece_spans(
+    tensor: StoredTensor, piece: Piece, region: Region, out: Array, verify: bool
+) -> Iterator[Span]:
+    if (shared := overlap(piece, region)) is None:
+        return
+    in_out, in_piece = shared
     target = out[(*in_out, ...)]
     extent = piece.extent
     if decode := piece.decode:

@@ -24,7 +24,7 @@ class Request(NamedTuple):
     spans: list[Span]
 
 
-def plan_requests(spans: Sequence[Span], verify: bool) -> list[Request]:
+def plan_requests(spans: Sequence[Span], verify: bool, workers: int | None = None) -> list[Request]:
     """The requests that serve `spans`, each file's in the order of their offsets."""
     by_source: dict[Source, list[Span]] = {}
     total = 0
@@ -34,7 +34,8 @@ def plan_requests(spans: Sequence[Span], verify: bool) -> list[Request]:
     requests: list[Request] = []
     for source, wanted in by_source.items():
         capabilities = source.capabilities
-        size = min(capabilities.request_size, max(total // capabilities.concurrency, _SMALLEST_CUT))
+        lanes = min(capabilities.concurrency, workers or capabilities.concurrency)
+        size = min(capabilities.request_size, max(total // lanes, _SMALLEST_CUT))
         aligned: list[Span] = []
         for span in wanted:
             if span.length == span.extent.length <= size:
