@@ -67,7 +67,9 @@ def test_keys_slices_and_into_work(mem_root, copy_sample):
 
 
 def test_checksums_are_checked_where_torch_wrote_them(mem_root, sample, put):
-    def altered(name, old=GRID.tobytes()):
+    grid = GRID.tobytes()
+
+    def altered(name, old=grid):
         return put(f"{mem_root}/{name}", sample(name).replace(old, old[::-1]))
 
     assert not tq.verify(put(f"{mem_root}/m.pt", sample("state.pt"))).unverified

@@ -97,9 +97,9 @@ def test_a_missing_part_of_a_checkpoint_is_data_loss_and_not_a_fresh_start(mem_r
         tq.load(put(f"{mem_root}/lone{DATA}", sample(f"bundle{DATA}")))
 
 
-def test_every_changed_data_byte_is_caught(mem_root, copy_sample, sample, put):
+def test_a_changed_byte_of_numbers_lengths_or_text_is_caught(mem_root, copy_sample, sample, put):
     prefix, data = copy_sample("bundle", f"{mem_root}/c"), sample(f"bundle{DATA}")
-    for at in range(0, 80):
+    for at in range(80):
         put(prefix + DATA, data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
         with pytest.raises(errors.DataLossError, match="'(dense/kernel|half|step|words)'"):
             tq.load(prefix)

@@ -155,7 +155,8 @@ def numpy_dtype(node: Any) -> DType:
         case Call(Name("numpy.dtype"), (str(code), *_), (_, "<" | ">" | "|" | "=" as order, *_)):
             if _NUMPY_CODE.fullmatch(code):
                 try:
-                    return np.dtype(order + code)
+                    dtype: DType = np.dtype(order + code)
+                    return dtype
                 except TypeError:
                     pass
             raise UnsupportedError(f"NumPy data of dtype {code[:20]}")

@@ -26,7 +26,7 @@ def key(name: bytes, box: Box) -> bytes:
 def _signed(number: int) -> bytes:
     """Two's complement, with as many leading bits flipped as it has bytes."""
     size = (~number if number < 0 else number).bit_length() // 7 + 1
-    return (number % 256**size ^ (2**size - 1) << 7 * size).to_bytes(size, "big")
+    return (number % (1 << 8 * size) ^ ((1 << size) - 1) << 7 * size).to_bytes(size, "big")
 
 
 def place(box: Box, shape: Shape) -> tuple[Shape, Shape]:

@@ -64,7 +64,7 @@ def write_bundle(
     written: list[str] = []
     try:
         contents.announce([tensor.name for tensor in contents.tensors])
-        for shard, group in itertools.zip_longest(range(count), groups, fillvalue=()):
+        for shard, group in enumerate(groups + [[]] * (count - len(groups))):
             data_uri = names.data_file(prefix, shard, count)
             size = None if any(t.dtype.hasobject for t in group) else sum(t.nbytes for t in group)
             with flat.open_writer(filesystem, data_uri, options, size) as file:
