@@ -12,15 +12,8 @@ from harness.compiling import EXAMPLE, build_library
 from tensorquay.plugins import native, registry
 from tensorquay.plugins.native import abi
 
-STRUCTS = dict(
-    zip(
-        [f"TF_{name}Ops" for name in "Filesystem RandomAccessFile WritableFile".split()]
-        + ["TF_ReadOnlyMemoryRegionOps"],
-        abi.TABLES,
-        strict=True,
-    )
-)
 HANDLES = ["TF_Filesystem", "TF_RandomAccessFile", "TF_WritableFile", "TF_ReadOnlyMemoryRegion"]
+STRUCTS = {f"{handle}Ops": table for handle, table in zip(HANDLES, abi.TABLES, strict=True)}
 NAMED_IN_OUR_HEADER = 22  # the later members of the filesystem table are only reserved there
 
 

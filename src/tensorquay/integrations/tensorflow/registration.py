@@ -31,7 +31,7 @@ def register(*schemes: str) -> None:
         names = [name for name in names if name not in _registered]
         if taken := set(names) & set(tensorflow.io.gfile.get_registered_schemes()):
             raise errors.AlreadyExistsError(
-                f"cannot give TensorFlow {min(taken)}://: it has that scheme, and cannot replace one"
+                f"cannot give TensorFlow {min(taken)}://: it has that scheme already, for good"
             )
         for name in names:
             with _bridge(path).offering(name):

@@ -79,7 +79,7 @@ class SharedLibrary:
         dynamic = {segment.kind: segment for segment in segments}[_PT_DYNAMIC]
         entries = list(self._records(_DYNAMIC, dynamic.offset, dynamic.file_size // _DYNAMIC.size))
         entries = entries[: [tag for tag, _ in entries].index(0)]
-        tags = dict(entries)
+        tags = {entry[0]: entry[1] for entry in entries}
         strings = self._offset(tags[_DT_STRTAB])
         for tag, value in entries:
             if tag == _DT_NEEDED:

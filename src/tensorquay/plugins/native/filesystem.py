@@ -63,7 +63,7 @@ class NativeFileSystem(FileSystem):
     def list_dir(self, uri: str, prefix: str = "") -> Iterator[Entry]:
         def describe(name: str) -> Entry | None:
             stat = self._stat_or_none(uris.join(uri, name))  # None if deleted since the listing
-            return stat and Entry(name, stat)
+            return Entry(name, stat) if stat else None
 
         names = [name for name in self._children(uri, "list") if name.startswith(prefix)]
         return filter(None, parallel_map(describe, names, self.capabilities.concurrency))

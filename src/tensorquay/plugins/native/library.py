@@ -73,9 +73,9 @@ def _ask(library: ctypes.CDLL, path: str) -> Offers:
     entry_point.restype = None
     entry_point(ctypes.byref(info))
     refusal = f"cannot load the plugin {path}"
-    for name in ("plugin_memory_allocate", "plugin_memory_free"):
-        if not getattr(info, name):
-            raise errors.FailedPreconditionError(f"{refusal}: it lacks the required {name}")
+    for member in ("plugin_memory_allocate", "plugin_memory_free"):
+        if not getattr(info, member):
+            raise errors.FailedPreconditionError(f"{refusal}: it lacks the required {member}")
     free = abi.Free(info.plugin_memory_free)
     if not info.ops or not 0 < info.num_schemes <= _MAX_SCHEMES:
         raise errors.FailedPreconditionError(

@@ -115,5 +115,5 @@ def _preloaded_allocator() -> list[str]:
     info = (ctypes.c_char_p * 4)()  # Dl_info, of which the first field is the file name
     if malloc.value == usual.value or not process.dladdr(malloc, info):
         return []
-    name = os.fsdecode(info[0])
+    name = os.fsdecode(info[0] or b"")
     return [name] if ".so" in os.path.basename(name) else []
