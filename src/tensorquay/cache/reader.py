@@ -56,7 +56,7 @@ class BlockReader:
         self._review_at = 0
 
     def peek(self, offset: int, length: int) -> memoryview | None:
-        """The bytes asked for, if one block in memory has them all. If not, call `fill`."""
+        """The bytes asked for, if they are few and all in memory. If not, call `fill`."""
         end = offset + length
         block_size = self._block_size
         if self._run_last < offset < self._run_end + block_size:
@@ -68,10 +68,23 @@ class BlockReader:
             self._requested = self._review_at = 0
         self._run_last, self._run_end = offset, end
         start = offset % block_size
-        if start + length <= block_size and end <= self._size:
+        stop = start + length
+        if stop <= block_size and end <= self._size:
             block = self.cache.hit(self._file, offset // block_size)
-            if block is not None and start + length <= len(block):
-                return block[start : start + length]
+            if block is not None and stop <= len(block):
+                return block[start:stop]
+        elif stop <= 2 * block_size and length <= block_size and end <= self._size:
+            # One small read in thirty lies across two blocks, and `fill` takes ten times as long.
+            index = offset // block_size
+            if index in self._file.resident and index + 1 in self._file.resident:
+                first = self.cache.hit(self._file, index)
+                second = self.cache.hit(self._file, index + 1)
+                if (
+                    first
+                    and second
+                    and len(first) == block_size <= stop <= len(first) + len(second)
+                ):
+                    return memoryview(b"".join((first[start:], second[: stop - block_size])))
         return None
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
