@@ -6,6 +6,7 @@ It needs about 24 GiB of GPU memory, 32 GiB of disk and 64 GiB of host memory.
 import functools
 import os
 import sys
+from unittest import mock
 
 import tensorquay as tq
 from benchmarks.measuring import Comparison, race
@@ -13,6 +14,8 @@ from tensorquay.threads import cpu_count
 
 WIDTH = 4096  # a layer takes 32 * WIDTH**2 bytes, so the 16 of them take 8 GiB
 LAYERS = 16
+RUNAI_BUFFERED = {"RUNAI_STREAMER_FS_STRATEGY": "sync_buffered"}  # reads through the page cache
+RUNAI_THREADS = "RUNAI_STREAMER_CONCURRENCY"
 
 
 def run(scratch):
@@ -81,8 +84,10 @@ def loads(scratch, what, model, device):
             for count in threads
         },
         "Run:ai streamer": {
-            f"{count} threads": functools.partial(runai_load, theirs, device, count)
-            for count in threads
+            " ".join(options.values()) or "defaults": functools.partial(
+                runai_load, theirs, device, options
+            )
+            for options in [{}, *(RUNAI_BUFFERED | {RUNAI_THREADS: str(n)} for n in threads)]
         },
     }
     contenders = {
@@ -142,11 +147,10 @@ def fastsafetensors_load(path, device, **options):
         loader.close()
 
 
-def runai_load(path, device, threads):
+def runai_load(path, device, options):
     from runai_model_streamer import SafetensorsStreamer
 
-    os.environ["RUNAI_STREAMER_CONCURRENCY"] = str(threads)
-    with SafetensorsStreamer() as streamer:
+    with mock.patch.dict(os.environ, options), SafetensorsStreamer() as streamer:
         streamer.stream_file(path, device=str(device))
         return dict(streamer.get_tensors())
 
@@ -166,7 +170,7 @@ def loads_exactly(load, model, name, required):
 
 
 def pinned_copy_time(model, device, to_device):
-    """The limit: as many bytes as `model` has, a gibibyte at a time, with nothing read or checked."""
+    """The limit: as many bytes as `model` has, a gibibyte at a time, and nothing else."""
     import torch
 
     size = sum(tensor.nbytes for tensor in model.values())

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from tensorquay import errors
 from tensorquay.formats.description import MAX_CHUNK_SIZE, Piece, Source, StoredTensor
 from tensorquay.formats.dtypes import c_strides
-from tensorquay.formats.planner import Planner, Read, Region, regions
+from tensorquay.formats.planner import Planner, Read, Region
+from tensorquay.formats.planner.regions import overlap, region_shape
 from tensorquay.frameworks import slots
 from tensorquay.frameworks.devices import Block, Window, drain
 from tensorquay.threads import parallel_map
@@ -81,7 +82,7 @@ def _position(part: Upload) -> int:
 def _parts(whole: Upload) -> Iterator[Upload]:
     """`whole` as entire tensors of one piece, each of which fits in a slot."""
     tensor, window, region = whole
-    shape = tensor.shape if region is None else regions.region_shape(tensor, region)
+    shape = tensor.shape if region is None else region_shape(tensor, region)
     if (window.dtype, window.shape) != (tensor.dtype, shape):
         raise errors.InvalidArgumentError(
             f"cannot read {tensor.dtype}{list(shape)} of {tensor.name!r} "
@@ -104,7 +105,7 @@ def _parts(whole: Upload) -> Iterator[Upload]:
 
 def _block(piece: Piece, region: Region, window: Window) -> Block | None:
     """The part of `window`, which is for `region`, that `piece` holds."""
-    if (shared := regions.overlap(piece, region)) is None:
+    if (shared := overlap(piece, region)) is None:
         return None
     in_window, in_piece = shared
     corner = sum(index.start * step for index, step in zip(in_window, window.strides, strict=True))
