@@ -105,7 +105,9 @@ def saves(directory, state):
     )
     emptied(directory)
     ours = times.pop("ours")
-    yield Comparison("Durable save, GPT-2 + Adam", ours, PEER, min(times.values()), at_least=1.5)
+    job = "Durable save, GPT-2 + Adam"
+    yield Comparison(job, ours, f"{PEER}, its default of one thread", times[1])
+    yield Comparison(job, ours, f"{PEER}, at its best", min(times.values()), at_least=1.5)
 
 
 def restores(directory, state):
