@@ -140,6 +140,3 @@ class ReopeningFile(RandomAccessFile):
             if file.version == self.version:
                 return file.read_vectored(offset, buffers)
         raise errors.AbortedError(f"{self.uri} was replaced or removed while it was being read")
-
-
-_MAX_OPEN_SHARDS, _ReopeningFile = MAX_OPEN_SHARDS, ReopeningFile
