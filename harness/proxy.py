@@ -153,7 +153,7 @@ class _Connection(contextlib.ExitStack):
             self._copy(self.client, self.server, length // 2, "up")
             return False
         if fault.corrupt and length:
-            self.server.sendall(bytes([self.client.recv(1)[0] ^ 1]))
+            self.server.sendall(bytes(byte ^ 1 for byte in self.client.recv(1)))
             headers = {"content-length": length - 1}
         self._relay_body(self.client, self.server, headers, "up")
         return self._relay_reply(method, fault)
