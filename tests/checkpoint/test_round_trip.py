@@ -16,7 +16,7 @@ import safetensors.numpy
 
 import tensorquay as tq
 from harness.tensors import assert_same, flip, names_in, random_array, read_bytes
-from tensorquay.formats.safetensors.header import DTYPES, PACKED_BITS
+from tensorquay.formats.safetensors.header import DTYPE_NAMES, PACKED_BITS
 
 STATE = {
     "bias": random_array([7], "float16"),
@@ -35,7 +35,7 @@ def test_a_state_comes_back_bit_for_bit(root, name):
 
 
 def test_every_dtype_comes_back_and_safetensors_agrees_on_its_code(tmp_path):
-    state = {c: random_array([3, 5], t) for c, t in DTYPES.items() if c not in PACKED_BITS}
+    state = {c: random_array([3, 5], t) for c, t in DTYPE_NAMES.items() if c not in PACKED_BITS}
     tq.save(tmp_path / "m.safetensors", state)
     assert_same(tq.load(tmp_path / "m.safetensors"), state)
     theirs = safetensors.deserialize((tmp_path / "m.safetensors").read_bytes())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import ml_dtypes
@@ -13,8 +14,18 @@ Shape = tuple[int, ...]
 
 MAX_RANK = 32  # the limit of NumPy 1.x
 
+_NARROW = ("bfloat", "float4_", "float6_", "float8_", "int2", "int4", "uint2", "uint4")
+
 UINT8 = np.dtype(np.uint8)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+@functools.cache
+def dtype_named(name: str) -> DType:
+    """The dtype that NumPy or ml_dtypes calls `name`; `TypeError` if neither has one."""
+    if name.startswith(_NARROW):
+        import ml_dtypes  # noqa: F401 (it registers its names; it is slow to import, hence late)
+    return np.dtype(name)
 
 
 def is_floating(dtype: DType) -> bool:

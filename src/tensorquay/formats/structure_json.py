@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from tensorquay import errors
-from tensorquay.formats.dtypes import native
+from tensorquay.formats.dtypes import dtype_named
 from tensorquay.formats.structure import (
     MAX_DEPTH,
     Leaf,
@@ -118,7 +118,7 @@ def _leaf(name: Any) -> Leaf:
 def _numpy_scalar(name: str, data: str) -> Any:
     if not str.isidentifier(name):
         raise ValueError(f"{quote(name)} is not a dtype")
-    (scalar,) = np.frombuffer(bytes.fromhex(data), native(np.dtype(name)))
+    (scalar,) = np.frombuffer(bytes.fromhex(data), dtype_named(name))
     if not is_plain_value(scalar):
         raise ValueError(f"{quote(name)} is not a numeric dtype")
     return scalar

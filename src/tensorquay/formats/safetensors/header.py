@@ -7,42 +7,36 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-import ml_dtypes
-import numpy as np
-
 from tensorquay.formats import strict_json
-from tensorquay.formats.dtypes import MAX_RANK, DType, Shape
+from tensorquay.formats.dtypes import MAX_RANK, DType, Shape, dtype_named
 from tensorquay.text import quote
 
 MAX_HEADER_SIZE = 100_000_000
 METADATA = "__metadata__"
 
-DTYPES: dict[str, DType] = {
-    code: np.dtype(kind)
-    for code, kind in {
-        "BOOL": np.bool_,
-        "U8": np.uint8,
-        "I8": np.int8,
-        "U16": np.uint16,
-        "I16": np.int16,
-        "U32": np.uint32,
-        "I32": np.int32,
-        "U64": np.uint64,
-        "I64": np.int64,
-        "F16": np.float16,
-        "F32": np.float32,
-        "F64": np.float64,
-        "C64": np.complex64,
-        "BF16": ml_dtypes.bfloat16,
-        "F8_E5M2": ml_dtypes.float8_e5m2,
-        "F8_E4M3": ml_dtypes.float8_e4m3fn,
-        "F8_E8M0": ml_dtypes.float8_e8m0fnu,
-        "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
-        "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
-        "F4": ml_dtypes.float4_e2m1fn,
-        "F6_E2M3": ml_dtypes.float6_e2m3fn,
-        "F6_E3M2": ml_dtypes.float6_e3m2fn,
-    }.items()
+DTYPE_NAMES = {
+    "BOOL": "bool",
+    "U8": "uint8",
+    "I8": "int8",
+    "U16": "uint16",
+    "I16": "int16",
+    "U32": "uint32",
+    "I32": "int32",
+    "U64": "uint64",
+    "I64": "int64",
+    "F16": "float16",
+    "F32": "float32",
+    "F64": "float64",
+    "C64": "complex64",
+    "BF16": "bfloat16",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F4": "float4_e2m1fn",
+    "F6_E2M3": "float6_e2m3fn",
+    "F6_E3M2": "float6_e3m2fn",
 }
 PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 """The types that take less than a byte in a file. In memory they take one."""
@@ -56,6 +50,11 @@ class Table(NamedTuple):
     shapes: Sequence[Shape]
     begins: Sequence[int]
     sizes: Sequence[int]
+
+
+def dtype_of(code: str) -> DType:
+    """The dtype in memory of one of `DTYPE_NAMES`."""
+    return dtype_named(DTYPE_NAMES[code])
 
 
 def parse(data: bytes, data_size: int) -> tuple[Table, dict[str, str]]:
@@ -105,15 +104,15 @@ def parse(data: bytes, data_size: int) -> tuple[Table, dict[str, str]]:
 
 
 def _layout(name: str, code: Any, shape: Any) -> tuple[Shape, int]:
-    if code not in DTYPES:
+    if code not in DTYPE_NAMES:
         raise ValueError(f"tensor {quote(name)} has the unknown dtype {quote(code)}")
     if type(shape) is not list or not all(type(n) is int and n >= 0 for n in shape):
         raise ValueError(f"tensor {quote(name)} has the invalid shape {quote(shape)}")
     if len(shape) > MAX_RANK:
         raise ValueError(f"tensor {quote(name)} has rank {len(shape)}; the limit is {MAX_RANK}")
-    if math.prod(filter(None, shape)) * DTYPES[code].itemsize >= 2**63:
+    if math.prod(filter(None, shape)) * dtype_of(code).itemsize >= 2**63:
         raise ValueError(f"tensor {quote(name)} has the impossible shape {quote(shape)}")
-    size, bits = divmod(math.prod(shape) * PACKED_BITS.get(code, 8 * DTYPES[code].itemsize), 8)
+    size, bits = divmod(math.prod(shape) * PACKED_BITS.get(code, 8 * dtype_of(code).itemsize), 8)
     if bits:
         raise ValueError(f"tensor {quote(name)} is {code}{shape}, which ends inside a byte")
     return tuple(shape), size

@@ -85,7 +85,7 @@ def _describe(
             if code in header.PACKED_BITS:
                 unpack = functools.partial(_unpack, source.file.uri, names[row], code, shapes[row])
                 pieces[row] = pieces[row]._replace(decode=unpack)
-    dtypes = map(header.DTYPES.__getitem__, codes)
+    dtypes = map({code: header.dtype_of(code) for code in set(codes)}.__getitem__, codes)
     frameworks = map(ours.frameworks.get, names, repeat(ours.framework))
     tensors = from_columns(StoredTensor, names, dtypes, shapes, zip(pieces), frameworks)
     return dict(zip(names, tensors, strict=True))
@@ -112,4 +112,4 @@ def _unpack(uri: str, name: str, code: str, shape: Shape, data: Array) -> Array:
             f"{code} is packed; leave it out with keys="
         )
     nibbles = np.stack([data & 0xF, data >> 4], axis=-1)
-    return nibbles.view(header.DTYPES["F4"]).reshape(shape)
+    return nibbles.view(header.dtype_of(code)).reshape(shape)

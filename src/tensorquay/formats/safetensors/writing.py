@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from json.encoder import encode_basestring
@@ -13,13 +14,13 @@ from tensorquay.checksums import CRC32C
 from tensorquay.filesystems import FileSystem, WritableFile, WriteOptions
 from tensorquay.formats import strict_json
 from tensorquay.formats.contents import Contents, OutgoingTensor, SaveOptions
-from tensorquay.formats.dtypes import MAX_RANK
+from tensorquay.formats.dtypes import MAX_RANK, DType
 from tensorquay.formats.safetensors import header, records
 from tensorquay.formats.safetensors.records import CHUNK_SIZE
 from tensorquay.progress import Advance
 from tensorquay.text import listing
 
-_CODES = {dtype: code for code, dtype in header.DTYPES.items() if code not in header.PACKED_BITS}
+_CODES = {name: code for code, name in header.DTYPE_NAMES.items() if code not in header.PACKED_BITS}
 _BATCH_SIZE = 2 << 20  # written while the checksum has left it in the CPU's cache
 
 
@@ -33,7 +34,7 @@ class Written(NamedTuple):
 def check(contents: Contents) -> None:
     """Refuses what safetensors cannot hold."""
     records.check_metadata(contents.metadata)
-    if refused := [t for t in contents.tensors if t.dtype not in _CODES]:
+    if refused := [t for t in contents.tensors if not _code(t.dtype)]:
         kinds = ", ".join(sorted({str(tensor.dtype) for tensor in refused}))
         raise errors.InvalidTypeError(
             f"cannot store {kinds} in safetensors: {listing([tensor.name for tensor in refused])}"
@@ -116,6 +117,12 @@ def _open(
     return reserving(0)
 
 
+@functools.lru_cache(maxsize=64)
+def _code(dtype: DType) -> str:
+    """What safetensors calls `dtype`, or "" if it cannot be written."""
+    return _CODES.get(dtype.name, "") if dtype.isnative else ""
+
+
 def _table(tensors: Sequence[OutgoingTensor], ordered: Sequence[OutgoingTensor]) -> header.Table:
     """The header lists `tensors` in the state's order, while their data lies as `ordered`."""
     sizes = {tensor.name: tensor.nbytes for tensor in ordered}
@@ -123,7 +130,7 @@ def _table(tensors: Sequence[OutgoingTensor], ordered: Sequence[OutgoingTensor])
     names = [tensor.name for tensor in tensors]
     return header.Table(
         names,
-        [_CODES[tensor.dtype] for tensor in tensors],
+        [_code(tensor.dtype) for tensor in tensors],
         [tensor.shape for tensor in tensors],
         [begins[name] for name in names],
         [sizes[name] for name in names],
