@@ -50,6 +50,8 @@ def transform(
     overwrite: bool = True,
     durable: bool = True,
     max_shard_size: int | str | None = None,
+    compress: bool = False,
+    flat: bool = False,
     verify: bool = True,
     trace: uris.UriLike | None = None,
 ) -> None:
@@ -63,6 +65,8 @@ def transform(
         output: As for `save`. It may be one of the inputs.
         memory: The budget for tensor data. A plan that cannot keep to it is refused.
         metadata: Text to store in place of the first input's.
+        flat: Store a flat dict, without the first input's nesting and plain values, which only
+            safetensors can hold.
         verify: Check what is read against its checksums.
         trace: Where to save a Chrome trace of the reads, the computation and the writes.
 
@@ -74,6 +78,7 @@ def transform(
         overwrite=overwrite,
         durable=durable,
         max_shard_size=shard_limit(max_shard_size),
+        compress=compress,
         memory=budget.writer,
     )
     with run_options(trace=trace) as run, _opened(inputs, verify) as opened:
@@ -84,6 +89,8 @@ def transform(
             contents = _contents(results, opened, pipeline, run.timeline)
             if metadata is not None:
                 contents = replace(contents, metadata=metadata)
+            if flat:
+                contents = replace(contents, structure=None)
             label, total = f"Writing {uris.basename(output)}", results.nbytes
             with progress_bar(label, total, show=progress) as advance:
                 write_checkpoint(output, contents, replace(options, advance=advance), format)
@@ -261,9 +268,21 @@ def _kept_ties(catalog: Catalog, results: Results) -> dict[str, str]:
 
 
 def _kept_structure(structure: Structure | None, names: list[str]) -> Structure | None:
-    """`structure` without the tensors that were dropped, or None if names were added."""
-    if structure is None or not (leaves := structure.leaves()).keys() >= set(names):
+    """`structure` without the tensors that were dropped, and with new ones at its top.
+
+    It is None, for a flat dict, if no name matches or the new ones have no place.
+    """
+    if structure is None:
         return None
-    if len(leaves) == len(names):
+    leaves = structure.leaves()
+    if leaves.keys() == set(names):
         return structure
-    return Structure(structure.fill({name: Leaf(name) for name in names}))
+    if not (kept := {name: Leaf(name) for name in names if name in leaves}):
+        return None
+    tree = structure.fill(kept)
+    for name in names:
+        if name not in kept:
+            if not isinstance(tree, dict) or name in tree:
+                return None
+            tree[name] = Leaf(name)
+    return Structure(tree)

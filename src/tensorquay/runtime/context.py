@@ -175,11 +175,6 @@ class Context:
         _entered.stack = _entered.stack[:-1]
         self.close()
 
-    def __reduce__(self) -> str:
-        if self is not DEFAULT:
-            raise errors.InvalidTypeError("only the default context can be pickled or copied")
-        return "DEFAULT"
-
 
 def _installed() -> dict[str, str]:
     """For each device type that can start on demand, the "module:factory" that makes it."""

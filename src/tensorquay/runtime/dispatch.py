@@ -76,13 +76,11 @@ def place(name: str, inputs: Sequence[Handle], context: Context) -> Device:
 
 def node_of(tensor: Handle) -> Node:
     """The node of a stored or traced tensor, or a constant with any other's value."""
-    if tensor._node is not None:
-        return tensor._node
     if (trace := state.trace) is None:
-        return Node.constant(tensor._host())
-    if (node := trace.captured.get(id(tensor))) is None:
-        node = trace.captured[id(tensor)] = Node.constant(tensor._host())
-        trace.captures[node] = tensor
+        return tensor._node or Node.constant(tensor._host())
+    if (node := tensor._node or trace.constants.get(id(tensor))) is None:
+        node = trace.constants[id(tensor)] = Node.constant(tensor._host())
+    trace.tensors[node] = tensor
     return node
 
 

@@ -30,10 +30,10 @@ class Trace:
     def __init__(self, allowance: int | None = None) -> None:
         """`allowance` caps the bytes that the traced code may turn into arrays."""
         self.nodes: list[Node] = []
-        self.captures: dict[Node, Any] = {}
-        """The tensors from outside that the traced code used."""
-        self.captured: dict[int, Node] = {}
-        """The same, by the identity of the tensor."""
+        self.tensors: dict[Node, Any] = {}
+        """Every tensor that the traced code used, those from outside it included."""
+        self.constants: dict[int, Node] = {}
+        """The node of each one that is in memory, by the tensor's identity."""
         self._allowance = allowance
         self._spent = 0
 

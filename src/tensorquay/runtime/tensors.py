@@ -176,6 +176,10 @@ class Tensor(Handle):
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickling and copying take the values, and give a tensor on the CPU."""
+        return as_tensor, (np.asarray(self),)
+
     def __len__(self) -> int:
         if not self.shape:
             raise errors.InvalidTypeError("a tensor with no axes has no length")

@@ -104,7 +104,7 @@ class Function:
             or any(each._node is not None or each._device is not CPU for each in involved)
             or any(tape.follows(involved) for tape in state.tapes)
         ):
-            outputs = iter(_replay(traced, inputs, context))
+            outputs = iter(_replay(traced, inputs))
         else:
             outputs = iter(_run(traced, inputs, context, engine))
         results = (next(outputs) if isinstance(x, Tensor) else x for x in traced.results)
@@ -139,7 +139,9 @@ class Function:
             results, result_form = nests.flatten(self._fn(*args, **kwargs))
             nodes = [node_of(each) for each in results if isinstance(each, Tensor)]
         graph = trace.graph(feeds, {f"out{index}": node for index, node in enumerate(nodes)})
-        return _Traced(graph, trace.captures, result_form, results)
+        own = {*feeds, *trace.nodes}
+        captures = {node: each for node, each in trace.tensors.items() if node not in own}
+        return _Traced(graph, captures, result_form, results)
 
 
 def _arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], nests.Form]:
@@ -163,16 +165,10 @@ def _key(leaf: Any) -> Hashable:
     return type(leaf), repr(leaf) if isinstance(leaf, float | complex) else leaf  # 0.0 == -0.0
 
 
-def _replay(traced: _Traced, inputs: Sequence[Tensor], context: Context) -> list[Tensor]:
+def _replay(traced: _Traced, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Binds each operation in turn, so that tapes, devices and stored tensors need no case."""
-
-    def apply(node: Node, *operands: Tensor) -> Tensor:
-        if operands:
-            return bind(node.primitive, operands, node.attrs)
-        return Tensor._of_node(node, context)
-
     known = {**traced.captures, **dict(zip(traced.graph.feeds, inputs, strict=True))}
-    return traced.graph.interpret(known, apply)
+    return traced.graph.interpret(known, lambda node, *xs: bind(node.primitive, xs, node.attrs))
 
 
 def _run(traced: _Traced, inputs: Sequence[Tensor], context: Context, engine: str) -> list[Tensor]:

@@ -27,7 +27,7 @@ from tensorquay.runtime.primitives.record import (
 )
 from tensorquay.runtime.regions import Region
 
-BLOCK_ELEMENTS = 1 << 16  # a fused chain's temporaries stay in cache, and calls stay few
+BLOCK_ELEMENTS = 1 << 17  # a fused chain's temporaries stay in cache, and calls stay few
 
 _Rule = Callable[[Backward, int], Any]
 

@@ -162,6 +162,8 @@ class Primitive:
         """The shape and dtype of the result, or an error that names the operation."""
         try:
             return self.infer(*inputs, **attrs)
+        except errors.ClosedError:
+            raise
         except (ValueError, TypeError) as cause:
             kind = errors.InvalidTypeError if isinstance(cause, TypeError) else None
             raise (kind or errors.InvalidArgumentError)(

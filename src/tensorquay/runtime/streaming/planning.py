@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from tensorquay import errors
 from tensorquay.formats.dtypes import Shape
+from tensorquay.formats.safetensors.records import CHUNK_SIZE
 from tensorquay.runtime import regions
 from tensorquay.runtime.graph import Node, in_order
 from tensorquay.runtime.primitives.record import signature
@@ -239,6 +240,8 @@ class _Cutter:
             if fitting and cost > 0.75 * fitting[-1][1] and cost > room // _IN_FLIGHT:
                 break  # halving no longer helps
             fitting.append((tile, cost))
+            if all(step.held or step.nbytes <= CHUNK_SIZE for step in steps):
+                break  # smaller windows would each fetch a whole checksum chunk
             # Each strided window passes over much of the file, so those should be few.
             if self._is_comfortable(steps, cost, room) or (cost <= room // 2 and _strided(steps)):
                 break
@@ -254,11 +257,7 @@ class _Cutter:
                 tasks.append(Task(region, cost, windows.read_scratch(steps)))
             else:
                 return Stage(subject, tile, tasks, holds, stops)
-        biggest = max(range(len(steps)), key=lambda i: 0 if steps[i].held else steps[i].nbytes)
-        culprit = next((step for step in steps if biggest in step.inputs), steps[biggest])
-        if steps[biggest].inputs and steps[biggest].node.primitive.window is None:
-            culprit = steps[biggest]
-        raise self._refusal(culprit.node, "at least one window", cost + self._held_bytes)
+        raise self._refusal(_culprit(steps), "at least one window", cost + self._held_bytes)
 
     def _refusal(self, node: Node, need: str, size: int) -> DoesNotFitError:
         operands = f" of {', '.join(map(signature, node.inputs[:4]))}" if node.inputs else ""
@@ -292,3 +291,13 @@ def _strided(steps: Sequence[Step]) -> bool:
         step.reads and all(step.region) and not regions.is_contiguous(step.node.shape, step.region)
         for step in steps
     )
+
+
+def _culprit(steps: Sequence[Step]) -> Node:
+    """The operation that needs the most beyond the part of it that was asked for."""
+
+    def excess(step: Step) -> int:
+        needed = max([step.nbytes, *(steps[index].nbytes for index in step.inputs)])
+        return needed - regions.size_of(step.region) * step.node.dtype.itemsize
+
+    return max(reversed(steps), key=excess).node

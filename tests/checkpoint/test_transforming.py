@@ -1,0 +1,302 @@
+import contextlib
+import dataclasses
+import json
+import subprocess
+import sys
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import tensorquay as tq
+from tensorquay import errors
+from tensorquay.checkpoint.transforming import explain
+from tensorquay.filesystems import MemoryFileSystem
+from tensorquay.runtime import ops, tensor
+from tensorquay.runtime.dispatch import node_of
+from tensorquay.runtime.streaming import planning
+from tensorquay.runtime.streaming.pipeline import Pipeline
+from tensorquay.testing import FaultyFileSystem
+
+MIB = 1 << 20
+RNG = np.random.default_rng(0)
+W = RNG.standard_normal((4096, 1024), dtype=np.float32)  # 16 MiB
+
+
+def average(a, b):
+    return {k: ((a[k] + b[k]) * 0.5).astype("bfloat16") for k in a}
+
+
+def bytes_read(reader):
+    return reader.read("tensors.bytes", direction="read")
+
+
+@pytest.fixture
+def source(mem_root):
+    tq.save(f"{mem_root}/in.safetensors", {"w": W})
+    return f"{mem_root}/in.safetensors"
+
+
+@pytest.fixture
+def out(mem_root):
+    return f"{mem_root}/out.safetensors"
+
+
+@pytest.mark.parametrize("name", ["soup.safetensors", "soup"])
+def test_an_average_is_checksummed_and_equals_numpys_on_every_backend(root, name):
+    a, b = ({"w": W[at : at + 300], "b": W[at], "e": W[:0], "s": W[at, 0, ...]} for at in (0, 9))
+    tq.save(f"{root}/a.safetensors", a)
+    tq.save(f"{root}/b", b)
+    tq.transform(average, [f"{root}/a.safetensors", f"{root}/b"], f"{root}/{name}", memory="4MiB")
+    tq.verify(f"{root}/{name}")
+    result = tq.load(f"{root}/{name}")
+    assert list(result) == list(a)
+    for key, expected in average(a, b).items():
+        assert (result[key].shape, result[key].tobytes()) == (expected.shape, expected.tobytes())
+
+
+STREAMED = {
+    "elementwise": lambda w: (w * 3 + 1).astype("float8_e4m3fn"),
+    "sum": lambda w: w.sum(),
+    "flat sum": lambda w: w.reshape(-1).sum(),
+    "column means": lambda w: w.astype("bfloat16").mean(0),
+    "row softmax": lambda w: ops.softmax(w),
+    "normalised": lambda w: w / ops.norm(w),
+    "stacked": lambda w: ops.stack([w, w[::-1]]).mean(0),
+    "regrouped": lambda w: w.reshape(4, -1, 512)[1:, 3:].reshape(-1, 512),
+    "transposed": lambda w: w.T,
+}
+
+
+@pytest.mark.parametrize("fn", STREAMED.values(), ids=STREAMED)
+def test_a_tensor_larger_than_the_budget_streams_within_it_to_the_eager_bits(source, tmp_path, fn):
+    def whole(a):
+        return {"y": fn(a["w"])}
+
+    path = tmp_path / "out.safetensors"
+    tracemalloc.start()
+    tq.transform(whole, source, path, memory="12MiB", durable=False)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak <= explain(whole, source, path, memory="12MiB").peak_memory + MIB
+    assert peak <= 12 * MIB * 1.2
+    assert tq.load(path)["y"].tobytes() == fn(tensor(W)).numpy().tobytes()
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_lora_merge_streams_by_rows_and_reads_everything_once(mem_root, source, out, transposed):
+    rows, columns = W.shape[::-1] if transposed else W.shape
+    lora = {"b": W[:rows, :8].copy(), "a": W[:columns, 8:16].T.copy()}
+    tq.save(f"{mem_root}/lora", lora)
+
+    def merge(base, lora):
+        delta = lora["b"] @ lora["a"]
+        return {"w": base["w"] + (delta.T if transposed else delta) * 0.5}
+
+    reader = tq.metrics.Reader()
+    tq.transform(merge, [source, f"{mem_root}/lora"], out, memory="24MiB")
+    assert bytes_read(reader) == W.nbytes + lora["a"].nbytes + lora["b"].nbytes
+    np.testing.assert_allclose(tq.load(out)["w"], merge({"w": W}, lora)["w"], atol=1e-5)
+
+
+def test_a_norm_over_the_whole_model_is_computed_once(mem_root, out):
+    def clip(a):
+        total = ops.sqrt(sum((w * w).sum() for w in a.values()))
+        return {name: w / total for name, w in a.items()}
+
+    state = {f"w{i}": W[i * 32 : (i + 1) * 32] for i in range(20)}
+    tq.save(f"{mem_root}/in", state)
+    reader = tq.metrics.Reader()
+    tq.transform(clip, f"{mem_root}/in", out, memory="2MiB")
+    assert bytes_read(reader) == 2 * W[:640].nbytes
+    eager = clip({name: tensor(w) for name, w in state.items()})
+    assert all((eager[name] == got).all() for name, got in tq.load(out).items())
+
+
+@pytest.mark.parametrize(
+    ("fn", "memory", "message"),
+    [
+        (lambda a: {"y": a["w"] @ a["w"].T}, "4MiB", "'y' .* matmul of float32"),
+        (lambda a: {"y": a["w"].flatten() @ a["w"].flatten()}, "4MiB", "matmul"),
+        (lambda a: {"y": a["w"] + 1}, 100, "add"),
+        (lambda a: {"y": np.floor(a["w"])}, "4MiB", "NumPy arrays"),
+    ],
+)
+def test_what_cannot_fit_is_refused_by_name_before_any_data_moves(source, out, fn, memory, message):
+    reader = tq.metrics.Reader()
+    with pytest.raises(errors.ResourceExhaustedError, match=message):
+        tq.transform(fn, [source], out, memory=memory)
+    assert reader.read("tensors.bytes") == 0
+    assert not tq.gfile.exists(out)
+
+
+def test_explain_moves_nothing_and_its_figures_are_what_happens(source, out):
+    reader = tq.metrics.Reader()
+    told = explain(average, [source, source], out, memory="32MiB")
+    assert reader.read("tensors.bytes") == 0
+    tq.transform(average, [source, source], out, memory="32MiB")
+    assert (told.requests, told.bytes_read) == (reader.read("tensors.reads"), bytes_read(reader))
+    assert told.bytes_written == reader.read("tensors.bytes", direction="write")
+    assert told.peak_memory <= 32 * MIB
+    assert all(word in str(told) for word in ("read('w'", "fused(", "windows of", "peak memory"))
+
+
+@pytest.mark.parametrize("max_shard_size", [None, "100KB"])
+def test_small_tensors_of_any_dtype_pass_through_in_few_requests(mem_root, max_shard_size):
+    dtypes = ["bool", "float8_e5m2", "bfloat16", "int32", "complex64"]
+    state = {f"t{i}": W[i, :64].astype(dtypes[i % 5]) for i in range(2000)}
+    tq.save(f"{mem_root}/in", state)
+    reader = tq.metrics.Reader()
+    tq.transform(dict, f"{mem_root}/in", f"{mem_root}/out", max_shard_size=max_shard_size)
+    assert reader.read("tensors.reads") <= 30
+    assert bytes_read(reader) == sum(value.nbytes for value in state.values())
+    result = tq.load(f"{mem_root}/out")
+    assert all(result[k].dtype == v.dtype and (result[k] == v).all() for k, v in state.items())
+
+
+def test_metadata_nesting_and_ties_are_kept_where_names_match(mem_root, out):
+    tied, source = W[0], f"{mem_root}/in"
+    state = {"model": {"embed": tied, "head": tied, "x": W[1]}, "step": 7}
+    tq.save(source, state, metadata={"run": "a"})
+
+    tq.transform(lambda a: {k: v * 2 for k, v in a.items()}, source, out)
+    result = tq.load(out)
+    assert (result["step"], result["model"]["embed"] is result["model"]["head"]) == (7, True)
+    with tq.open_tensors(out) as f:
+        assert f.metadata == {"run": "a"}
+
+    def edit(a):
+        return {"model.embed": a["model.embed"], "model.head": -a["model.head"], "new": np.ones(2)}
+
+    tq.transform(edit, source, out, metadata={"run": "b"})
+    result = tq.load(out)
+    assert (list(result), list(result["model"])) == (["model", "step", "new"], ["embed", "head"])
+    assert (result["model"]["head"] == -result["model"]["embed"]).all()
+    with tq.open_tensors(out) as f:
+        assert f.metadata == {"run": "b"}
+
+    tq.transform(dict, source, out, flat=True)
+    assert list(tq.load(out)) == ["model.embed", "model.head", "model.x"]
+    tq.transform(lambda a: {"renamed": a["model.x"]}, source, out)
+    assert list(tq.load(out)) == ["renamed"]
+
+
+@pytest.mark.parametrize("name", ["x.safetensors", "x"])
+def test_the_output_may_be_an_input(root, name):
+    tq.save(uri := f"{root}/{name}", {"w": W[:512]})
+    tq.transform(lambda a: {"w": a["w"][::-1]}, uri, uri, memory="2MiB")
+    assert (tq.load(uri)["w"] == W[511::-1]).all()
+    with pytest.raises(errors.AlreadyExistsError):
+        tq.transform(dict, uri, uri, overwrite=False)
+
+
+def test_a_failure_at_any_storage_call_leaves_the_old_output_and_no_thread(mount):
+    faulty = FaultyFileSystem(MemoryFileSystem())
+    root = mount(faulty)
+    source, out = f"{root}in.safetensors", f"{root}out.safetensors"
+    tq.save(source, {"w": W[:256]})
+    threads = set(threading.enumerate())
+
+    def run():
+        tq.transform(lambda a: {"w": a["w"] - a["w"].mean()}, source, out, memory="2MiB")
+
+    faulty.reset()
+    run()
+    calls = [at for at, call in enumerate(faulty.calls) if call.operation in ("read", "append")]
+    tq.save(out, {"old": W[0]})
+    for at in range(len(calls)):
+        counter = iter(range(len(calls)))
+        faulty.fail(
+            lambda c, n=counter, at=at: c.operation in ("read", "append") and next(n, -1) == at
+        )
+        with pytest.raises(errors.UnavailableError):
+            run()
+        faulty.heal()
+        assert list(tq.load(out)) == ["old"]
+        assert set(threading.enumerate()) <= threads
+
+
+@pytest.mark.parametrize("format", ["safetensors", "npz"])
+def test_damaged_input_is_never_committed(tmp_path, out, format):
+    path = tmp_path / f"in.{format}"
+    tq.save(path, {"w": W[:2048]}, durable=False)
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(errors.DataLossError, match="'w"):
+        tq.transform(dict, path, out, memory="8MiB")
+    assert not tq.gfile.exists(out)
+
+
+def test_strings_pass_through_whole(mem_root):
+    words = np.array([b"a", b"", b"long" * 100], dtype=object)
+    tq.save(f"{mem_root}/in", {"words": words, "w": W[0]}, format="tensorflow")
+    tq.transform(dict, f"{mem_root}/in", f"{mem_root}/out", format="tensorflow")
+    assert tq.load(f"{mem_root}/out")["words"].tolist() == words.tolist()
+
+
+def test_a_backend_that_needs_two_passes_gets_the_same_blocks_twice(mount, source):
+    filesystem = MemoryFileSystem()
+    filesystem.capabilities = dataclasses.replace(filesystem.capabilities, reserve_head=False)
+    out = f"{mount(filesystem)}out.safetensors"
+    reader = tq.metrics.Reader()
+    tq.transform(dict, source, out, memory="16MiB")
+    assert bytes_read(reader) == 2 * W.nbytes
+    assert (tq.load(out)["w"] == W).all()
+
+
+def test_results_may_be_taken_in_any_order_or_abandoned(source):
+    with tq.open_tensors(source) as f:
+        plan = planning.plan({k: node_of(f["w"][:512] + i) for i, k in enumerate("abc")}, 2 * MIB)
+        with contextlib.closing(Pipeline(plan)) as pipeline:
+            pipeline.announce(["a", "b", "c"])
+            next(pipeline.blocks("a"))
+            for name in "bcaa":
+                expected = W[:512] + "abc".index(name)
+                assert (np.concatenate(list(pipeline.blocks(name))) == expected).all()
+
+
+def test_reads_run_ahead_while_a_write_is_blocked(mount):
+    faulty = FaultyFileSystem(MemoryFileSystem())
+    root = mount(faulty)
+    tq.save(f"{root}in.safetensors", {"w": W})
+    ahead, overlapped = threading.Event(), []
+
+    def watch(call):
+        if call.operation == "read" and call.offset > 8 * MIB:
+            ahead.set()
+        elif call.operation == "append" and not overlapped:
+            overlapped.append(ahead.wait(20))
+
+    faulty.fail(watch)
+    tq.transform(dict, f"{root}in.safetensors", f"{root}out.safetensors")
+    assert overlapped == [True]
+
+
+def test_the_trace_has_read_compute_and_write_spans(source, out, mem_root):
+    tq.transform(average, [source, source], out, trace=f"{mem_root}/trace.json", progress=True)
+    with tq.open(f"{mem_root}/trace.json") as file:
+        spans = {(event["name"], event["cat"]) for event in json.load(file)["traceEvents"]}
+    assert spans >= {("read w", "io"), ("compute w", "compute"), ("write w", "io")}
+
+
+@pytest.mark.parametrize(
+    ("fn", "message"),
+    [
+        (lambda a: a["w"], "must return a mapping"),
+        (lambda a: {1: a["w"]}, "must be a string"),
+        (lambda a: {"nested": dict(a)}, "flat mappings"),
+    ],
+)
+def test_a_result_of_the_wrong_kind_is_refused(source, out, fn, message):
+    with pytest.raises(errors.InvalidTypeError, match=message):
+        tq.transform(fn, source, out)
+
+
+def test_plain_save_and_load_do_not_import_the_runtime():
+    program = (
+        "import sys, numpy, tensorquay as tq; tq.save('mem://x', {'w': numpy.ones(1)});"
+        "tq.load('mem://x'); sys.exit('tensorquay.runtime' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
