@@ -8,11 +8,12 @@ from __future__ import annotations
 import contextlib
 import mmap
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorquay.formats.description import Extent, StoredTensor
+from tensorquay.formats.description import Extent, Source, StoredTensor
 from tensorquay.formats.dtypes import Array
 
 POOL_SIZE = 2 << 20  # one huge page, and the most that keeping one small tensor can pin
@@ -42,34 +43,32 @@ class Run(NamedTuple):
 
 def find_runs(tensors: Sequence[StoredTensor]) -> tuple[list[Run], list[StoredTensor]]:
     """The runs that are worth a pool, and the other tensors."""
-    runs: list[Run] = []
+    small: dict[Source, list[tuple[int, StoredTensor, Extent]]] = {}
     others: list[StoredTensor] = []
-    source, start, end = None, 0, 0
     for tensor in tensors:
-        pieces = tensor.pieces
-        if len(pieces) != 1:
-            others.append(tensor)
-            continue
-        extent, _, _, skip, strides, dtype, decode = pieces[0]
-        own_source, offset, length, crc, chunk_size, _ = extent
-        if (
-            not (0 < length <= _SMALL and length == tensor.nbytes)
-            or not (strides is dtype is decode is None)
-            or (skip or own_source.sequential or (crc and chunk_size < length))
-        ):
-            others.append(tensor)
-            continue
-        if (
-            own_source is not source
-            or offset != end
-            or end + length - start > POOL_SIZE
-            or (offset - start) % tensor.dtype.itemsize
-        ):
-            runs.append(run := Run([], []))
-            source, start = own_source, offset
-        run.tensors.append(tensor)
-        run.extents.append(extent)
-        end = offset + length
+        if len(tensor.pieces) == 1:
+            extent, _, _, skip, strides, dtype, decode = tensor.pieces[0]
+            source, offset, length, crc, chunk_size, _ = extent
+            if (
+                0 < length <= _SMALL
+                and length == tensor.nbytes
+                and strides is dtype is decode is None
+                and not (skip or source.sequential or (crc and chunk_size < length))
+            ):
+                small.setdefault(source, []).append((offset, tensor, extent))
+                continue
+        others.append(tensor)
+    runs: list[Run] = []
+    for candidates in small.values():
+        start = end = -1
+        for offset, tensor, extent in sorted(candidates, key=itemgetter(0)):
+            aligned = not (offset - start) % tensor.dtype.itemsize
+            if offset != end or end + extent.length - start > POOL_SIZE or not aligned:
+                runs.append(run := Run([], []))
+                start = offset
+            run.tensors.append(tensor)
+            run.extents.append(extent)
+            end = offset + extent.length
     others += [tensor for run in runs if len(run.tensors) < _FEWEST for tensor in run.tensors]
     return [run for run in runs if len(run.tensors) >= _FEWEST], others
 
