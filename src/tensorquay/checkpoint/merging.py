@@ -1,0 +1,85 @@
+"""Functions for `transform`: casting and averaging whole checkpoints."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorquay import errors
+from tensorquay.formats.dtypes import DType, is_floating
+from tensorquay.text import listing, quote, summary
+
+Tensors = Mapping[str, Any]
+
+
+def cast(tensors: Tensors, dtype: DType | None) -> dict[str, Any]:
+    """`tensors`, with the floating ones as `dtype`. Counters and masks stay as they are."""
+    return {
+        name: tensor.astype(dtype) if dtype is not None and is_floating(tensor.dtype) else tensor
+        for name, tensor in tensors.items()
+    }
+
+
+def working_dtype(*tensors: Any) -> DType:
+    """What to compute in, so that a result is rounded to a narrow type only once."""
+    if any(tensor.dtype.kind == "c" for tensor in tensors):
+        return np.result_type(np.complex64, *(tensor.dtype for tensor in tensors))
+    return np.dtype(np.float64 if any(t.dtype == np.float64 for t in tensors) else np.float32)
+
+
+def average(
+    uris: Sequence[str], weights: Sequence[float] | None, dtype: DType | None
+) -> Callable[..., Tensors]:
+    """The weighted mean of the checkpoints at `uris`, as `dtype` or else the first one's dtypes.
+
+    Tensors that are not floating or complex have no mean, and come from the first.
+    """
+    given = [1.0] * len(uris) if weights is None else weights
+    if len(given) != len(uris):
+        raise errors.InvalidArgumentError(f"{len(given)} weights for {len(uris)} checkpoints")
+    if not all(map(math.isfinite, given)) or not (total := math.fsum(given)):
+        raise errors.InvalidArgumentError("the weights must be finite, and not add up to zero")
+
+    def mean(parts: Sequence[Any]) -> Any:
+        if not _has_mean(parts[0]):
+            return parts[0]
+        working = working_dtype(*parts)
+        first, *rest = (
+            part.astype(working) * (weight / total)
+            for part, weight in zip(parts, given, strict=True)
+            if weight  # not even a NaN counts in a checkpoint that has no weight
+        )
+        keep = dtype is None or not is_floating(parts[0].dtype)
+        return sum(rest, first).astype(parts[0].dtype if keep else dtype)
+
+    def merge(*checkpoints: Tensors) -> Tensors:
+        for uri, other in zip(uris[1:], checkpoints[1:], strict=True):
+            _require_alike(uris[0], checkpoints[0], uri, other)
+        return {name: mean([each[name] for each in checkpoints]) for name in checkpoints[0]}
+
+    return merge
+
+
+def _has_mean(tensor: Any) -> bool:
+    return is_floating(tensor.dtype) or tensor.dtype.kind == "c"
+
+
+def _require_alike(first_uri: str, first: Tensors, other_uri: str, other: Tensors) -> None:
+    def kind(tensor: Any) -> tuple[object, ...]:
+        return tensor.shape, is_floating(tensor.dtype), _has_mean(tensor)
+
+    different = [
+        f"{quote(name)} is {a.dtype}{list(a.shape)} and {b.dtype}{list(b.shape)}"
+        for name in first
+        if name in other and kind(a := first[name]) != kind(b := other[name])
+    ]
+    problems = {
+        "only in the first": listing([name for name in first if name not in other]),
+        "only in the second": listing([name for name in other if name not in first]),
+        "different": summary(different, 10),
+    }
+    if details := ". ".join(f"{what.capitalize()}: {s}" for what, s in problems.items() if s):
+        raise errors.InvalidArgumentError(f"{first_uri} and {other_uri} do not match. {details}")

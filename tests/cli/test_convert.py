@@ -1,0 +1,142 @@
+import itertools
+import json
+import tracemalloc
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tensorquay as tq
+from harness.tensors import assert_same, flip, names_in, random_array, read_bytes
+
+STATE = {
+    "h.0.w": random_array([5, 4]),
+    "h.1.w": random_array([3], "int16"),
+    "a,b[0]": np.array(2.0),
+}
+FORMATS = ["m.safetensors", "m", "m.npz", "m.index"]
+
+
+def loaded(uri):
+    return dict(sorted(tq.load(uri).items()))
+
+
+@pytest.mark.parametrize(("source", "target"), list(itertools.product(FORMATS, FORMATS)))
+def test_any_format_converts_to_any_other(tmp_path, mem_root, cli, source, target):
+    tq.save(tmp_path / source, STATE)
+    result = cli("convert", tmp_path / source, f"{mem_root}/{target}")
+    assert (result.status, result.err) == (0, "")
+    assert_same(loaded(f"{mem_root}/{target}"), dict(sorted(STATE.items())))
+
+
+def test_it_shards_across_schemes_and_keeps_the_nested_state(tmp_path, mocked_s3, cli):
+    state = {"model": STATE, "step": 7}
+    tq.save(tmp_path / "m.safetensors", state, metadata={"run": "a"})
+    assert (
+        cli("convert", tmp_path / "m.safetensors", mocked_s3, "--max-shard-size", "1").status == 0
+    )
+    assert len(names_in(mocked_s3)) == 4
+    assert_same(tq.load(mocked_s3), state)
+    assert "run: 'a'" in cli("inspect", mocked_s3).out
+
+
+@pytest.mark.parametrize(
+    ("keys", "names"),
+    [
+        (["a,b[0]"], ["a,b[0]"]),
+        (["h.*"], ["h.0.w", "h.1.w"]),
+        (["h.1.w, h.0.w"], ["h.0.w", "h.1.w"]),
+        (["h.1.w", "a*"], ["h.1.w", "a,b[0]"]),
+    ],
+)
+def test_keys_are_names_or_patterns(tmp_path, cli, keys, names):
+    tq.save(tmp_path / "a", STATE)
+    cli("convert", tmp_path / "a", tmp_path / "b", *(f"--keys={key}" for key in keys))
+    assert list(tq.load(tmp_path / "b")) == names
+
+
+def test_one_tensor_becomes_an_npy_and_back(tmp_path, cli):
+    tq.save(tmp_path / "a", STATE)
+    assert cli("convert", tmp_path / "a", tmp_path / "w.npy", "--keys", "h.0.w").status == 0
+    assert_same(np.load(tmp_path / "w.npy"), STATE["h.0.w"])
+    assert cli("convert", tmp_path / "w.npy", tmp_path / "w.safetensors").status == 0
+    assert_same(tq.load(tmp_path / "w.safetensors"), STATE["h.0.w"])
+
+
+def test_dtype_casts_only_floating_tensors_even_in_place(tmp_path, cli):
+    state = {"w": np.linspace(0, 1, 7), "n": np.arange(3), "mask": np.ones(2, bool)}
+    tq.save(tmp_path / "m", state)
+    assert cli("convert", tmp_path / "m", tmp_path / "m", "--dtype", "BF16").status == 0
+    assert_same(tq.load(tmp_path / "m"), {**state, "w": state["w"].astype(ml_dtypes.bfloat16)})
+
+
+def test_what_the_target_cannot_carry_is_left_out_with_a_notice(tmp_path, cli):
+    tq.save(tmp_path / "a", {"model": {"w": np.ones(2)}, "step": 7}, metadata={"run": "a"})
+    result = cli("convert", tmp_path / "a", tmp_path / "b.npz", "--compress")
+    assert "left out the metadata 'run'" in result.err
+    assert "left out state['step']" in result.err
+    assert list(np.load(tmp_path / "b.npz")) == ["model.w"]
+
+
+def test_of_strings_only_the_object_graph_is_dropped(tmp_path, cli):
+    graph = {"_CHECKPOINTABLE_OBJECT_GRAPH": np.array(b"graph", object), "w": np.ones(2)}
+    tq.save(tmp_path / "a", graph, format="tensorflow")
+    assert "object graph" in cli("convert", tmp_path / "a", tmp_path / "b").err
+    assert list(tq.load(tmp_path / "b")) == ["w"]
+    assert cli("convert", tmp_path / "a", tmp_path / "c", "--format", "tensorflow").err == ""
+    assert tq.load(tmp_path / "c")["_CHECKPOINTABLE_OBJECT_GRAPH"] == b"graph"
+
+    tq.save(tmp_path / "d", {"vocabulary": np.array([b"a"], object)}, format="tensorflow")
+    result = cli("convert", tmp_path / "d", tmp_path / "e")
+    assert result.status == 1
+    assert "'vocabulary'" in result.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["b.npz", "--dtype", "bfloat16"], 1, "'h.0.w'"),
+        (["b.pt"], 1, ".pt promises"),
+        (["b", "--keys", "h.2.*"], 1, "matches 'h.2.*'"),
+        (["b", "--dtype", "int8"], 2, "not a floating dtype"),
+        (["b", "--memory", "much"], 1, "memory must be"),
+        (["a", "--no-clobber"], 1, "holds a checkpoint"),
+    ],
+)
+def test_a_refusal_is_one_line_and_writes_nothing(tmp_path, cli, arguments, status, message):
+    tq.save(tmp_path / "a", STATE)
+    result = cli("convert", tmp_path / "a", tmp_path / arguments[0], *arguments[1:])
+    assert (result.status, len(result.err.splitlines())) == (status, 1)
+    assert message in result.err
+    assert names_in(tmp_path) == ["a"]
+
+
+@pytest.mark.parametrize("name", ["a.safetensors", "a.npz", "a.index"])
+def test_a_tensor_larger_than_the_budget_streams_and_is_verified(tmp_path, cli, name):
+    weight = random_array([2048, 4096])
+    tq.save(tmp_path / name, {"w": weight}, durable=False)
+    arguments = ["convert", tmp_path / name, tmp_path / "b.safetensors", "--memory", "16MiB"]
+    cli(*arguments, "--explain")
+    tracemalloc.start()
+    try:
+        assert cli(*arguments).status == 0
+        assert tracemalloc.get_traced_memory()[1] < 1.2 * (16 << 20)
+    finally:
+        tracemalloc.stop()
+    flip(max(tmp_path.glob("a.*"), key=lambda path: path.stat().st_size), 20 << 20)
+    assert "is damaged: tensor 'w'" in cli(*arguments).err
+    assert_same(tq.load(tmp_path / "b.safetensors"), {"w": weight})
+
+
+def test_explain_moves_no_data_and_trace_records_a_run(mem_root, cli):
+    tq.save(f"{mem_root}/a", {"w": np.ones((512, 512), "float32")})
+    arguments = ["convert", f"{mem_root}/a", f"{mem_root}/b", "--dtype", "float16"]
+    traffic = tq.metrics.Reader()
+    out = cli(*arguments, "--explain").out
+    assert "1.0 MiB in 1 request" in out
+    assert "512.0 KiB in 1 tensor" in out
+    assert "peak memory" in out
+    assert (traffic.read("tensors.bytes"), names_in(mem_root)) == (0, ["a"])
+    assert cli(*arguments, "--trace", f"{mem_root}/trace.json").status == 0
+    events = json.loads(read_bytes(f"{mem_root}/trace.json"))["traceEvents"]
+    assert {"io", "compute"} <= {event.get("cat") for event in events}
