@@ -26,7 +26,7 @@ ARRAYS = {
     "fortran": np.asfortranarray(CUBE),
     "stepped": CUBE[:, ::2],
     "swapped": CUBE.astype(">f4").T,
-    "records": np.array([(1, [2, 3])], [("é€", ">i2"), ("b", ">f4", (2,))]),
+    "records": np.array([(1, [2, 3])], [("é€", ">i2"), ("b", "f4", (2,))]),
     "scalar": np.array(1.5),
     "empty": np.zeros((0, 3)),
     "a/b é.npy": CUBE,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import ml_dtypes
@@ -84,7 +84,9 @@ def read(file: RandomAccessFile) -> Index:
         data = file.read(0, file.size)
         pairs = table.entries(lambda start, length: data[start : start + length], len(data))
         shards, big_endian = _read_header(file.uri, next(pairs, None))
-        return Index(shards, {key: _read_entry(value) for key, value in pairs}, big_endian)
+        read_shape = functools.cache(_read_shape)  # most tensors share a few
+        entries = {key: _read_entry(value, read_shape) for key, value in pairs}
+        return Index(shards, entries, big_endian)
     except errors.Error:
         raise
     except ValueError as cause:
@@ -117,11 +119,11 @@ def _read_header(uri: str, first: table.Pair | None) -> tuple[int, bool]:
     return numbers.get(1, 0), bool(numbers.get(2))
 
 
-def _read_entry(data: bytes) -> Entry:
+def _read_entry(data: bytes, read_shape: Callable[[bytes], Shape]) -> Entry:
     numbers, parts = wire.read_message(data)
     return Entry(
         numbers.get(1, 0),
-        _read_shape(parts.get(2, [b""])[-1]),
+        read_shape(parts.get(2, [b""])[-1]),
         numbers.get(3, 0),
         numbers.get(4, 0),
         numbers.get(5, 0),
