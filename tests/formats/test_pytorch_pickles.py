@@ -66,6 +66,12 @@ def test_keys_slices_and_into_work(mem_root, copy_sample):
         np.testing.assert_array_equal(tensors["model.transposed"][1:3], GRID.T[1:3])
 
 
+@pytest.mark.parametrize("name", ["state.pt", "state-before-1.6.pt"])
+def test_an_open_file_can_be_pickled(tmp_path, copy_sample, name):
+    with tq.open_tensors(copy_sample(name, tmp_path / "m.pt")) as tensors:
+        np.testing.assert_array_equal(pickle.loads(pickle.dumps(tensors))["model.weight"], GRID)
+
+
 def test_checksums_are_checked_where_torch_wrote_them(mem_root, sample, put):
     grid = GRID.tobytes()
 

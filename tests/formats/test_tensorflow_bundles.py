@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import pickle
 import warnings
 
 import ml_dtypes
@@ -52,6 +53,13 @@ def test_a_bundle_is_found_by_its_prefix_or_either_file(root, copy_sample, endin
     prefix = copy_sample("bundle", f"{root}/model.ckpt")
     assert_same(tq.load(prefix + ending), BUNDLE)
     assert tq.verify(prefix + ending).verified == tuple(BUNDLE)
+
+
+def test_an_open_bundle_can_be_pickled(tmp_path, copy_sample):
+    with tq.open_tensors(copy_sample("bundle", tmp_path / "c")) as tensors:
+        np.asarray(tensors["words"])
+        copy = pickle.loads(pickle.dumps(tensors))
+        assert_same({name: np.asarray(tensor) for name, tensor in copy.items()}, BUNDLE)
 
 
 def test_our_data_file_is_tensorflows_byte_for_byte(tmp_path, sample):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Collection, Mapping
+
 from tensorquay import errors
 from tensorquay.filesystems import RandomAccessFile
 from tensorquay.formats.description import HEAD_OPTIONS, Catalog, Extent, Source
@@ -30,7 +33,7 @@ def open_file(source: Source) -> Catalog:
         if position < file.size:
             raise ValueError(f"it has {file.size - position} bytes after its last storage")
         lengths = {key: extent.length for key, extent in extents.items()}
-        return PickleCatalog(source, state, lengths, lambda keys: {k: extents[k] for k in keys})
+        return PickleCatalog(source, state, lengths, functools.partial(_locate, extents))
     except errors.Error:
         raise
     except EOFError as cause:
@@ -43,6 +46,10 @@ def open_file(source: Source) -> Catalog:
         raise errors.UnimplementedError(
             f"cannot read {file.uri}: it has a storage of the unknown kind {str(what)!r}"
         ) from None
+
+
+def _locate(extents: Mapping[str, Extent], keys: Collection[str]) -> dict[str, Extent]:
+    return {key: extents[key] for key in keys}
 
 
 def _read_pickles(file: RandomAccessFile) -> tuple[Pickle, Pickle]:

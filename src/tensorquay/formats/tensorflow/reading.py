@@ -79,6 +79,9 @@ class BundleCatalog(Catalog):
         for source in list(self._shards.values()):
             source.file.close()
 
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_locks": {}}
+
     def _parts(self, key: bytes) -> list[_Part]:
         whole = self._index.entries[key]
         checked_shape(whole.shape, DTYPES.get(whole.code, _OBJECT))

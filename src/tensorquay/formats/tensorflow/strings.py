@@ -6,6 +6,7 @@ import functools
 import math
 import struct
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -24,9 +25,16 @@ def encode_lengths(lengths: Sequence[int]) -> tuple[bytes, int]:
     return b"".join(map(varint, lengths)) + stored, CRC32C.update(stored, crc)
 
 
+class _TensorCrc(Crc):
+    def __reduce__(self) -> tuple[Any, ...]:  # the plain CRCs pickle as their names
+        return type(self), (self.name, self.polynomial, self.update)
+
+
 def checksum(subject: str, shape: Shape) -> Crc:
     """The CRC of one stored tensor, which is only ever read whole."""
-    return Crc(CRC32C.name, CRC32C.polynomial, functools.partial(_tensor_crc, subject, shape))
+    return _TensorCrc(
+        CRC32C.name, CRC32C.polynomial, functools.partial(_tensor_crc, subject, shape)
+    )
 
 
 def decode(subject: str, shape: Shape, data: Array) -> Array:
