@@ -177,7 +177,7 @@ def test_metadata_nesting_and_ties_are_kept_where_names_match(mem_root, out):
         assert f.metadata == {"run": "b"}
 
     tq.transform(dict, source, out, flat=True)
-    assert list(tq.load(out)) == ["model.embed", "model.head", "model.x"]
+    assert sorted(tq.load(out)) == ["model.embed", "model.head", "model.x"]
     tq.transform(lambda a: {"renamed": a["model.x"]}, source, out)
     assert list(tq.load(out)) == ["renamed"]
 

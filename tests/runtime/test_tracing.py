@@ -151,7 +151,7 @@ def plugin(optimize=lambda graph: graph, passes=None, **members):
 
 def labelled(x):
     ops.identity(abs(x), "probe")
-    return -ops.identity(-x)
+    return -(x + 1)
 
 
 def test_a_plugin_gets_feeds_fetches_and_preserved_nodes_and_its_rewrite_runs():
@@ -162,7 +162,7 @@ def test_a_plugin_gets_feeds_fetches_and_preserved_nodes_and_its_rewrite_runs():
     seen = []
     with Context():
         runtime.register_optimizer("mine", plugin(optimize))
-        np.testing.assert_allclose(function(labelled)(X), np.exp(np.exp(X)))
+        np.testing.assert_allclose(function(labelled)(X), np.exp(X + 1))
     assert seen == [(1, ["out0"], "probe")]
 
 

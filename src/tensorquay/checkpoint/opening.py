@@ -21,13 +21,15 @@ class OpenCheckpoint(Mapping[str, Tensor]):
         self.uri = store.catalog.uri
         self.format = store.catalog.format
         self.metadata = dict(store.catalog.metadata)
+        self._nodes: dict[str, Node] = {}
 
     def __getitem__(self, name: str) -> Tensor:
-        store = self.store
-        stored = store.describe(name)
-        # Tied names read the same tensor, which lets a transform see that they are still tied.
-        attrs = {"store": store, "name": store.catalog.ties.get(name, name), "region": None}
-        node = Node(READ, (), attrs, stored.shape, stored.dtype)
+        # Tied names get one node, which lets a transform see that they are still tied.
+        name = self.store.catalog.ties.get(name, name)
+        stored = self.store.describe(name)
+        if (node := self._nodes.get(name)) is None:
+            attrs = {"store": self.store, "name": name, "region": None}
+            node = self._nodes[name] = Node(READ, (), attrs, stored.shape, stored.dtype)
         return Tensor._of_node(node, Context.current())
 
     def __iter__(self) -> Iterator[str]:

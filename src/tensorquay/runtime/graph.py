@@ -64,8 +64,11 @@ def in_order(roots: Iterable[Node], skip: Container[Node] = ()) -> list[Node]:
             order.append(node)
         elif node not in seen and node not in skip:
             seen.add(node)
-            stack.append((node, True))
-            stack.extend([(each, False) for each in reversed(node.inputs)])
+            if node.inputs:
+                stack.append((node, True))
+                stack.extend([(each, False) for each in reversed(node.inputs)])
+            else:
+                order.append(node)
     return order
 
 

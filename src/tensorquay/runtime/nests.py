@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorquay.formats.structure import children
 
-Form = tuple[type, tuple[tuple[Any, "Form"], ...]] | None
+Form = tuple[Any, tuple[tuple[Any, "Form"], ...]] | None
 """A container's type and its labelled children. None is a leaf."""
 
 

@@ -67,6 +67,8 @@ def optimize(
     A plugin's switch overrides the user's; between plugins, off wins. Fusion comes after the
     plugins, so that they see plain operations.
     """
+    if not plugins and not any(node.inputs for node in graph.roots):
+        return graph
     wishes = sorted((wish for plugin in plugins for wish in plugin.passes), key=lambda w: not w[1])
     enabled = {**dict.fromkeys(PASSES, True), **switches, **dict(wishes)}
     for name, run in PASSES.items():

@@ -92,6 +92,8 @@ def share_subexpressions(graph: Graph) -> Graph:
 
 def fuse_elementwise(graph: Graph) -> Graph:
     """Joins elementwise operations into chains that run block by block, inside the cache."""
+    if not any(n.primitive.elementwise and any(x.inputs for x in n.inputs) for n in graph.nodes):
+        return graph
     # A node joins a chain if only that chain reads it. `last` maps it to the chain's last node.
     last: dict[Node, Node] = {}
     reader: dict[Node, Node | None] = dict.fromkeys(graph.roots)

@@ -136,7 +136,7 @@ def normal_axis(axis: int, rank: int) -> int:
 
 def parse_index(shape: Shape, index: object) -> tuple[Region, Shape]:
     """The region that a NumPy basic index picks, with steps of either sign, and its shape."""
-    parts = list(index) if isinstance(index, tuple) else [index]
+    parts: list[Any] = list(index) if isinstance(index, tuple) else [index]
     ellipses = [at for at, part in enumerate(parts) if part is ...]
     spare = len(shape) - sum(part is not None and part is not ... for part in parts)
     if spare < 0 or len(ellipses) > 1:

@@ -303,7 +303,7 @@ def apply(name: str, /, *inputs: Tensor, **attrs: Any) -> Tensor:
 def _promote(operands: Sequence[Any]) -> tuple[list[Any], DType]:
     """`operands` as tensors and Python scalars, and the dtype that they meet in."""
     values = [each if type(each) in WEAK_TYPES else as_tensor(each) for each in operands]
-    kinds = (each.dtype if isinstance(each, Tensor) else type(each) for each in values)
+    kinds: list[Any] = [each.dtype if isinstance(each, Tensor) else type(each) for each in values]
     return values, promotion.common(*kinds)
 
 

@@ -153,7 +153,7 @@ def _is_array(value: Any) -> bool:
     return frameworks.adapter_for(value) is not None or isinstance(value, np.number | np.bool_)
 
 
-def _key(leaf: Any) -> Hashable:
+def _key(leaf: Any) -> tuple[object, object]:
     if isinstance(leaf, Handle):
         return leaf.shape, leaf.dtype
     try:

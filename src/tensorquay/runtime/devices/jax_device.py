@@ -89,9 +89,10 @@ def compile_graph(graph: Graph) -> Callable[[Sequence[Array], Timeline | None], 
     def apply(node: Node, *inputs: Any) -> Any:
         return _kernel(node.op)(*inputs, **node.attrs).astype(node.dtype)
 
-    @jax.jit
-    def compiled(*arrays: Any) -> list[Any]:
+    def interpret(*arrays: Any) -> list[Any]:
         return graph.interpret(dict(zip(graph.feeds, arrays, strict=True)), apply)
+
+    compiled = jax.jit(interpret)
 
     def run(arrays: Sequence[Array], timeline: Timeline | None) -> list[Array]:
         with _with_x64(), span(timeline, "xla", "compute"):

@@ -78,7 +78,8 @@ def saturation_limit(dtype: DType) -> float | None:
     """The value that casts to `dtype` stop at, for the floats of 8 bits and fewer."""
     if dtype == BFLOAT16 or not (promotion.is_narrow(dtype) and is_floating(dtype)):
         return None
-    return float(ml_dtypes.finfo(dtype).max)
+    finfo: Any = ml_dtypes.finfo
+    return float(finfo(dtype).max)
 
 
 @functools.cache

@@ -163,6 +163,11 @@ class _Cutter:
 
     def unit(self) -> Unit:
         root = self._root
+        if root.primitive is READ and root.attrs["region"] is None and not root.dtype.hasobject:
+            size = root.nbytes
+            if size <= min(self._window, self._capacity // _IN_FLIGHT):  # there may be 100,000
+                tasks = [Task(regions.whole(root.shape), size, 0)]
+                return Unit(self._name, [Stage(root, root.shape, tasks, None, ())], 0)
         steps = windows.expand(root, regions.whole(root.shape), self._known)
         if self._is_comfortable(steps, cost := windows.cost(steps), self._capacity):
             task = Task(steps[-1].region, cost, windows.read_scratch(steps))
@@ -300,4 +305,4 @@ def _culprit(steps: Sequence[Step]) -> Node:
         needed = max([step.nbytes, *(steps[index].nbytes for index in step.inputs)])
         return needed - regions.size_of(step.region) * step.node.dtype.itemsize
 
-    return max(reversed(steps), key=excess).node
+    return max(steps[::-1], key=excess).node
