@@ -16,6 +16,7 @@ import safetensors.numpy
 
 import tensorquay as tq
 from harness.tensors import assert_same, flip, names_in, random_array, read_bytes
+from tensorquay.formats.planner import memory
 from tensorquay.formats.safetensors.header import DTYPE_NAMES, PACKED_BITS
 
 STATE = {
@@ -101,13 +102,17 @@ def test_a_view_is_saved_as_its_logical_values_alone(mem_root, view):
     assert array.tobytes() == before
 
 
+def root_of(array):
+    return root_of(array.base) if isinstance(array.base, np.ndarray) else array
+
+
 def test_loaded_arrays_are_writable_and_pin_nothing_else(tmp_path):
     tq.save(tmp_path / "m.safetensors", STATE)
     loaded = tq.load(tmp_path / "m.safetensors")
-    assert all(array.flags.owndata and array.flags.writeable for array in loaded.values())
+    assert all(array.flags.writeable for array in loaded.values())
     gc.disable()
     try:
-        kept, large = loaded["bias"], weakref.ref(loaded["weight"])
+        kept, large = loaded["bias"], weakref.ref(root_of(loaded["weight"]))
         del loaded
         assert large() is None
     finally:
@@ -134,15 +139,16 @@ def test_many_small_tensors_are_verified_and_one_pins_at_most_a_small_pool(tmp_p
         tq.load(tmp_path / "m.safetensors")
 
 
-def test_neither_saving_nor_loading_makes_a_second_copy(tmp_path):
+def test_neither_saving_nor_loading_makes_a_second_copy(tmp_path, monkeypatch):
     state = {"a": random_array([2048, 2048]), "t": random_array([4096, 2048]).T}
     tq.save(tmp_path / "m.safetensors", state), tq.load(tmp_path / "m.safetensors")
     tracemalloc.start()
     try:
         tq.save(tmp_path / "m.safetensors", state, durable=False)
         assert tracemalloc.get_traced_memory()[1] < 13 << 20  # a few blocks of the transpose
+        monkeypatch.setattr(memory, "_MAX_MAPPINGS", 0)  # tracemalloc does not see mappings
         tq.load(tmp_path / "m.safetensors")
-        assert tracemalloc.get_traced_memory()[1] < 1.02 * (48 << 20)
+        assert 48 << 20 < tracemalloc.get_traced_memory()[1] < 1.02 * (48 << 20)
     finally:
         tracemalloc.stop()
 

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import tensorquay as tq
 from tensorquay import errors
 from tensorquay.formats.opening import open_catalog
+from tensorquay.formats.shapes import cover
 from tensorquay.formats.tensorflow import partitions, snappy, table, wire
 from tensorquay.testing import CrashableFileSystem
 
@@ -261,5 +262,5 @@ def test_parts_cover_a_tensor_only_if_each_element_is_in_one(boxes):
     for (row, column), (height, width) in places:
         counts[row : row + height, column : column + width] += 1
     places += [(tuple(map(int, at)), (1, 1)) for at in np.argwhere(counts == 0)]
-    assert partitions.cover(places, (3, 3)) == (counts.max() <= 1)
-    assert not partitions.cover([((0, 0), (1, 1))] * 9, (3, 3))
+    assert cover(places, (3, 3)) == (counts.max() <= 1)
+    assert not cover([((0, 0), (1, 1))] * 9, (3, 3))

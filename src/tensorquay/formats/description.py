@@ -69,13 +69,18 @@ class StoredTensor(NamedTuple):
     name: str
     dtype: DType
     shape: Shape
-    pieces: tuple[Piece, ...]
+    pieces: Sequence[Piece]
     framework: str = "numpy"
     """The kind of array that it was saved from."""
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def pieces_within(self, region: tuple[range, ...] | None) -> Sequence[Piece]:
+        """Pieces that cover `region`. If they open files on demand, only those that it meets."""
+        within = getattr(self.pieces, "within", None)
+        return within(region) if within and region is not None else self.pieces
 
     @property
     def checksummed(self) -> bool:

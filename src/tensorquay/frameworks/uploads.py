@@ -91,7 +91,7 @@ def _parts(whole: Upload) -> Iterator[Upload]:
     if region is None and len(tensor.pieces) == 1 and 0 < window.nbytes <= slots.SLOT_SIZE:
         yield whole
         return
-    for piece in tensor.pieces if window.nbytes else ():
+    for piece in tensor.pieces_within(region) if window.nbytes else ():
         if (block := _block(piece, region or tuple(map(range, shape)), window)) is None:
             continue
         extent = piece.extent

@@ -11,12 +11,13 @@ import numpy as np
 from tensorquay import errors, metrics
 from tensorquay.formats.description import Extent, Source, StoredTensor
 from tensorquay.formats.dtypes import Array
+from tensorquay.formats.planner.memory import allocate, allocate_to_keep
 from tensorquay.formats.planner.pools import find_runs, new_pool
 from tensorquay.formats.planner.regions import Delivery, Read, Region, Span, add_spans
 from tensorquay.formats.planner.requests import Request, plan_requests
 from tensorquay.formats.planner.verification import Verifier, check_whole
 from tensorquay.progress import Advance, no_progress
-from tensorquay.text import format_size, quote
+from tensorquay.text import quote
 from tensorquay.threads import parallel_map
 
 
@@ -64,7 +65,7 @@ class Planner:
         Many small neighbours may share an allocation of up to 2 MiB.
         """
         runs, others = find_runs(tensors)
-        arrays = {tensor.name: allocate(tensor) for tensor in others}
+        arrays = {tensor.name: allocate_to_keep(tensor) for tensor in others}
         spans = self._spans([*(Read(tensor, arrays[tensor.name]) for tensor in others), *also])
         pools = [new_pool(run.length) for run in runs]
         for run, pool in zip(runs, pools, strict=True):
@@ -143,17 +144,6 @@ class Planner:
             if span.deliver:
                 span.deliver(np.frombuffer(buffer, np.uint8))
         self._advance(sum(map(len, data)))
-
-
-def allocate(tensor: StoredTensor, region: Region | None = None) -> Array:
-    """Uninitialised memory for a region of `tensor`. It is the array's own, and pins no other."""
-    try:
-        return np.empty(tensor.shape if region is None else tuple(map(len, region)), tensor.dtype)
-    except MemoryError:
-        raise errors.ResourceExhaustedError(
-            f"there is no memory for tensor {quote(tensor.name)} ({format_size(tensor.nbytes)}); "
-            "read it in slices with open_tensors"
-        ) from None
 
 
 def _scratch(length: int) -> memoryview:

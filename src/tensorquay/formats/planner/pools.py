@@ -5,8 +5,6 @@ One at a time, page faults and bookkeeping would cost several times as much as t
 
 from __future__ import annotations
 
-import contextlib
-import mmap
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import NamedTuple
@@ -15,8 +13,9 @@ import numpy as np
 
 from tensorquay.formats.description import Extent, Source, StoredTensor
 from tensorquay.formats.dtypes import Array
+from tensorquay.formats.planner.memory import HUGE_PAGE, huge_pages
 
-POOL_SIZE = 2 << 20  # one huge page, and the most that keeping one small tensor can pin
+POOL_SIZE = HUGE_PAGE  # the most that keeping one small tensor can pin
 _SMALL = 64 << 10  # for larger tensors the saving is slight
 _FEWEST = 32  # likewise for shorter runs
 
@@ -75,9 +74,5 @@ def find_runs(tensors: Sequence[StoredTensor]) -> tuple[list[Run], list[StoredTe
 
 def new_pool(length: int) -> memoryview:
     """Memory for a run. A nearly full pool is a huge page, if the system has them."""
-    if length < POOL_SIZE - _SMALL or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return np.empty(length, np.uint8).data
-    memory = mmap.mmap(-1, POOL_SIZE, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(memory)[:length]
+    memory = huge_pages(POOL_SIZE) if length >= POOL_SIZE - _SMALL else None
+    return (np.empty(length, np.uint8) if memory is None else memory[:length]).data

@@ -56,7 +56,7 @@ def add_spans(read: Read, verify: bool, spans: list[Span]) -> None:
         if strides is None and dtype is None and decode is None:  # nearly every read
             spans.append(Span(extent, skip, out.nbytes, tensor.name, bytes_of(out)))
             return
-    for piece in tensor.pieces:
+    for piece in tensor.pieces_within(region):
         spans += _piece_spans(tensor, piece, region or tuple(map(range, shape)), out, verify)
 
 

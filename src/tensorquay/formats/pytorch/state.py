@@ -102,7 +102,7 @@ class _Builder:
             if kind is Reference:
                 return self._found(views.storage(node), path)
             if kind is Name:
-                if node.text not in views.DTYPES:
+                if node.text not in views.DTYPE_NAMES:
                     raise UnsupportedError(node.text)
                 return node.text
             return self._call(node, path, depth)
@@ -127,9 +127,9 @@ class _Builder:
         match name.replace("numpy.core.", "numpy._core."), arguments, call.state:
             case _, (data, *_), _ if name in _PARAMETERS:
                 return self.value(data, path, depth + 1)
-            case _, (data, Name(dtype), *_), _ if name in _FROM_HOST and dtype in views.DTYPES:
+            case _, (data, Name(dtype), *_), _ if name in _FROM_HOST and dtype in views.DTYPE_NAMES:
                 view = self.value(data, path, depth + 1)
-                if type(view) is View and view.dtype == views.DTYPES[dtype]:
+                if type(view) is View and view.dtype.name == views.DTYPE_NAMES[dtype]:
                     return view
             case "torch._tensor._rebuild_from_type_v2", (make, Name(kind), tuple(inner), _), _:
                 if kind not in _PLAIN_TENSORS:

@@ -10,15 +10,14 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from tensorquay.formats.dtypes import DType, Shape, c_strides, native
+from tensorquay.formats.dtypes import DType, Shape, c_strides, dtype_named, native
 from tensorquay.formats.pytorch.pickles import Call, Name, Reference
 from tensorquay.formats.shapes import checked_shape
 
-DTYPES: dict[str, DType] = {
-    f"torch.{name}": np.dtype(getattr(ml_dtypes, name, name))
+DTYPE_NAMES = {
+    f"torch.{name}": name
     for name in (
         *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
         *("bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
@@ -88,7 +87,7 @@ def storage(reference: Any) -> View:
             match = _STORAGE_CLASS.fullmatch(kind)
             if not match or match[1] not in _STORAGES:
                 raise UnsupportedError(kind)
-            dtype = DTYPES[f"torch.{_STORAGES[match[1]]}"]
+            dtype = dtype_named(_STORAGES[match[1]])
             whole = View(key, count * dtype.itemsize, dtype, checked_shape([count], dtype))
             match rest:
                 case [] | [None]:
@@ -105,8 +104,8 @@ def tensor(call: Call) -> View:
     dtype = base.dtype
     if call.name.endswith("v3"):
         match extras:
-            case [Name(name), *extras] if name in DTYPES:
-                dtype = DTYPES[name]
+            case [Name(name), *extras] if name in DTYPE_NAMES:
+                dtype = dtype_named(DTYPE_NAMES[name])
             case [Name(name), *_]:
                 raise UnsupportedError(f"a tensor of {name}")
             case _:

@@ -6,12 +6,9 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-import ml_dtypes
-import numpy as np
-
 from tensorquay import errors
 from tensorquay.filesystems import RandomAccessFile
-from tensorquay.formats.dtypes import DType, Shape
+from tensorquay.formats.dtypes import Shape
 from tensorquay.formats.tensorflow import table, wire
 
 MAX_SIZE = 256 << 20  # millions of tensors
@@ -47,10 +44,8 @@ _NAMES = {
     33: "float4_e2m1fn",
 }
 _QUANTIZED = {11: "int8", 12: "uint8", 13: "int32", 15: "int16", 16: "uint16"}
-DTYPES: dict[int, DType] = {
-    code: np.dtype(getattr(ml_dtypes, name, name)) for code, name in (_NAMES | _QUANTIZED).items()
-}
-CODES: dict[DType, int] = {DTYPES[code]: code for code in _NAMES}
+DTYPE_NAMES = _NAMES | _QUANTIZED
+CODES = {name: code for code, name in _NAMES.items()}
 
 _VERSION = 1
 Box = tuple[tuple[int, int], ...]

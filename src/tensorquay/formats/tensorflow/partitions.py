@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-import math
-import random
-from collections.abc import Sequence
-
 from tensorquay.formats.dtypes import Shape
 from tensorquay.formats.tensorflow.index import Box
 
 KEY_MARK = b"\0"
 """What a part's key starts with, and no tensor's name does."""
-
-_PRIME = 2**127 - 1
 
 
 def key(name: bytes, box: Box) -> bytes:
@@ -39,23 +33,3 @@ def place(box: Box, shape: Shape) -> tuple[Shape, Shape]:
         if all(start + length <= whole for start, length, whole in axes):
             return tuple(axis[0] for axis in axes), tuple(axis[1] for axis in axes)
     raise ValueError("one of its parts lies outside it")
-
-
-def cover(places: Sequence[tuple[Shape, Shape]], shape: Shape) -> bool:
-    """Whether every element of a tensor is in exactly one of `places`.
-
-    A box stands for the polynomial product of ``x**stop - x**start``, with one x for each axis, and
-    boxes tile the tensor exactly when theirs add up to its own. Comparing the two at a random point
-    takes linear time, where comparing boxes with each other would take quadratic.
-    """
-    draw = random.SystemRandom()
-    points = [draw.randrange(2, _PRIME) for _ in shape]
-
-    def value(corner: Shape, lengths: Shape) -> int:
-        return math.prod(
-            pow(x, start + length, _PRIME) - pow(x, start, _PRIME)
-            for x, start, length in zip(points, corner, lengths, strict=True)
-        )
-
-    whole = value((0,) * len(shape), shape)
-    return (sum(value(*box) for box in places) - whole) % _PRIME == 0

@@ -9,23 +9,19 @@ import threading
 from collections import Counter
 from collections.abc import Collection
 
-import numpy as np
-
 from tensorquay import errors
 from tensorquay.checksums import CRC32C
 from tensorquay.filesystems import FileSystem, RandomAccessFile
 from tensorquay.formats.description import Catalog, Extent, Piece, Source, StoredTensor
 from tensorquay.formats.directory.reading import MAX_OPEN_SHARDS, ReopeningFile
-from tensorquay.formats.dtypes import Array, DType, Shape
-from tensorquay.formats.shapes import checked_shape
+from tensorquay.formats.dtypes import Array, DType, Shape, dtype_named
+from tensorquay.formats.shapes import checked_shape, cover
 from tensorquay.formats.tensorflow import index as indexes
 from tensorquay.formats.tensorflow import names as file_names
 from tensorquay.formats.tensorflow import partitions, strings
-from tensorquay.formats.tensorflow.index import DTYPES, STRING, VARIANT, Entry
+from tensorquay.formats.tensorflow.index import DTYPE_NAMES, STRING, VARIANT, Entry
 from tensorquay.text import quote
 from tensorquay.threads import parallel_map
-
-_OBJECT = np.dtype(object)
 
 _Part = tuple[Entry, Shape | None]
 """Stored bytes of a tensor, and where in it they belong."""
@@ -84,11 +80,11 @@ class BundleCatalog(Catalog):
 
     def _parts(self, key: bytes) -> list[_Part]:
         whole = self._index.entries[key]
-        checked_shape(whole.shape, DTYPES.get(whole.code, _OBJECT))
+        checked_shape(whole.shape, dtype_named(DTYPE_NAMES.get(whole.code, "object")))
         if not whole.boxes:
             return [(self._checked(whole), None)]
         places = [partitions.place(box, whole.shape) for box in whole.boxes]
-        if not partitions.cover(places, whole.shape):
+        if not cover(places, whole.shape):
             raise ValueError("its parts overlap, or do not make up the whole of it")
         parts: list[_Part] = []
         for box, (corner, shape) in zip(whole.boxes, places, strict=True):
@@ -101,14 +97,14 @@ class BundleCatalog(Catalog):
     def _checked(self, entry: Entry) -> Entry:
         if entry.shard >= self._index.shards:
             raise ValueError(f"it is in data file {entry.shard}, of {self._index.shards}")
-        count, dtype = math.prod(entry.shape), DTYPES.get(entry.code, _OBJECT)
+        count, dtype = math.prod(entry.shape), dtype_named(DTYPE_NAMES.get(entry.code, "object"))
         if entry.size < count if dtype.hasobject else entry.size != count * dtype.itemsize:
             raise ValueError(f"{dtype}{list(entry.shape)} cannot take {entry.size} bytes")
         return entry
 
     def _describe(self, name: str, parts: list[_Part]) -> StoredTensor:
         whole = self._index.entries[self._keys[name]]
-        dtype = DTYPES.get(whole.code, _OBJECT)
+        dtype = dtype_named(DTYPE_NAMES.get(whole.code, "object"))
         pieces = tuple(self._piece(name, dtype, entry, corner) for entry, corner in parts)
         return StoredTensor(name, dtype, whole.shape, pieces)
 

@@ -26,7 +26,7 @@ from tensorquay.text import listing, quote
 
 def check(contents: Contents) -> None:
     """Refuses what a bundle cannot hold."""
-    flat.check(contents, "a TensorFlow checkpoint", CODES.__contains__)
+    flat.check(contents, "a TensorFlow checkpoint", lambda dtype: dtype.name in CODES)
     if refused := [t.name for t in contents.tensors if t.name[:1] in ("", "\0")]:
         raise errors.InvalidArgumentError(
             f"TensorFlow reserves names that are empty or start with NUL: {listing(refused)}"
@@ -131,7 +131,9 @@ def _write_tensors(
             options.advance(tensor.nbytes)
         else:
             crc = flat.send(file, tensor, options.advance, CRC32C)
-        entry = Entry(CODES[tensor.dtype], tensor.shape, shard, offset, file.tell() - offset, crc)
+        entry = Entry(
+            CODES[tensor.dtype.name], tensor.shape, shard, offset, file.tell() - offset, crc
+        )
         yield tensor.name.encode(), entry
 
 
