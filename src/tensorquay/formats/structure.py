@@ -20,6 +20,7 @@ Path = tuple[Any, ...]
 _MAPPINGS = (dict, OrderedDict, Counter)
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _RESERVED_NAME = "__metadata__"  # safetensors keeps its metadata among the tensors
+_DECIMAL_BITS = 2048  # under 640 digits, the least that sys.set_int_max_str_digits allows
 
 
 @dataclass(slots=True)
@@ -86,13 +87,20 @@ def walk(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 def show_path(path: Path) -> str:
     """`path` as Python would index it, for messages."""
-    return "state" + "".join(f"[{quote(label, 60)}]" for label in path)
+    return "state" + "".join(f"[{quote(_printable(label), 60)}]" for label in path)
 
 
 def natural_name(path: Path) -> str:
     """The stored name of a tensor at `path`, unless another tensor has taken it."""
-    name = ".".join(map(str, path)) if path else "array"
+    name = ".".join([str(_printable(label)) for label in path]) if path else "array"
     return name if name.isascii() else name.encode(errors="backslashreplace").decode()
+
+
+def _printable(label: Any) -> Any:
+    """`label`, with hexadecimal text for an integer that Python would not print in decimal."""
+    if type(label) is tuple:
+        return tuple(map(_printable, label))
+    return hex(label) if type(label) is int and label.bit_length() > _DECIMAL_BITS else label
 
 
 def flatten(
@@ -143,7 +151,17 @@ def flatten(
                         "a string, bytes, None or a tuple of those"
                     )
         pairs = [(label, copy(child, (*path, label))) for label, child in children(node) or ()]
-        return _container_like(node, pairs, lambda extra: copy(extra, (*path, "_metadata")))
+        return _container_like(node, pairs, lambda extra: copy_versions(extra, path))
+
+    def copy_versions(versions: Any, path: Path) -> Any:
+        count = len(found)
+        copied = copy(versions, (*path, "_metadata"))
+        if len(found) > count:  # no path leads to such a tensor, so it could not be loaded
+            raise errors.InvalidTypeError(
+                f"cannot store {show_path(path)}: its _metadata holds a tensor; "
+                "keep that in the state itself"
+            )
+        return copied
 
     tree = copy(state, ())
     return Structure(tree), _name_uniquely(found)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import base64
 import collections
 import functools
+import keyword
 import math
 import struct
 from collections import Counter, OrderedDict
@@ -34,22 +35,26 @@ from tensorquay.text import quote
 _MAPPING_TAGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered", Counter: "counter"}
 _MAPPINGS = {tag: kind for kind, tag in _MAPPING_TAGS.items()}
 _MAX_FIELDS = 4096  # making a named tuple's class takes time that grows faster than its fields
+_MAX_CLASSES = 1024  # each costs kilobytes and a compilation, and takes 20 bytes of a file
+
+_Classes = set[tuple[str, tuple[str, ...]]]
+"""The name and the fields of each kind of named tuple that has been met."""
 
 
 def encode(structure: Structure) -> Any:
     """The JSON value of `structure`."""
-    return _encode(structure.tree, ())
+    return _encode(structure.tree, (), set())
 
 
 def decode(value: Any) -> Structure:
     """The structure that `value` records. Raises `ValueError` if it records none."""
     try:
-        return Structure(_decode(value, 0))
+        return Structure(_decode(value, 0, set()))
     except (TypeError, LookupError, SyntaxError, struct.error) as cause:
         raise ValueError(f"a node of the structure is malformed ({quote(str(cause))})") from None
 
 
-def _encode(node: Any, path: Path) -> Any:
+def _encode(node: Any, path: Path, classes: _Classes) -> Any:
     kind = type(node)
     if node is None or kind is bool:
         return node
@@ -63,28 +68,35 @@ def _encode(node: Any, path: Path) -> Any:
         return ["bytes", _base64(node)]
     if kind is Leaf:
         return ["tensor", node.name]
-    if isinstance(node, np.str_ | np.bytes_):
-        return ["numpy_text", _encode(node.item(), path)]
+    if isinstance(node, np.str_ | np.bytes_):  # item() would drop trailing zeros
+        text = str.__str__(node) if isinstance(node, str) else bytes.__bytes__(node)
+        return ["numpy_text", _encode(text, path, classes)]
     if isinstance(node, np.generic) and is_plain_value(node):
         return ["numpy", node.dtype.name, node.tobytes().hex()]
-    items = [(label, _encode(child, (*path, label))) for label, child in children(node) or ()]
+    items = [(key, _encode(child, (*path, key), classes)) for key, child in children(node) or ()]
     if kind in _MAPPING_TAGS:
         record = [_MAPPING_TAGS[kind]]
         for key, child in items:
-            record += _encode(key, path), child
+            record += _encode(key, path, classes), child
         if kind is OrderedDict and hasattr(node, "_metadata"):
-            return ["state_dict", record, _encode(node._metadata, (*path, "_metadata"))]
+            return ["state_dict", record, _encode(node._metadata, (*path, "_metadata"), classes)]
         return record
     values = [child for _, child in items]
-    if is_named_tuple(node) and len(node) <= _MAX_FIELDS:
-        name = kind.__name__ if kind.__name__.isidentifier() else "NamedTuple"
+    if is_named_tuple(node):
+        name = kind.__name__
+        if not name.isidentifier() or keyword.iskeyword(name):
+            name = "NamedTuple"
+        try:
+            _admit(name, tuple(node._fields), classes)
+        except ValueError as cause:
+            raise errors.InvalidArgumentError(f"cannot store {show_path(path)}: {cause}") from None
         return ["namedtuple", name, list(node._fields), *values]
     if kind in (list, tuple):
         return [kind.__name__, *values]
     raise errors.InvalidTypeError(f"cannot store {show_path(path)}: it is a {kind.__qualname__}")
 
 
-def _decode(value: Any, depth: int) -> Any:
+def _decode(value: Any, depth: int, classes: _Classes) -> Any:
     if not isinstance(value, list):
         if isinstance(value, dict):
             raise ValueError("the structure holds a JSON object")
@@ -96,12 +108,14 @@ def _decode(value: Any, depth: int) -> Any:
         raise ValueError(f"the structure is nested more than {MAX_DEPTH} deep")
     if tag == "namedtuple":
         name, names, *fields = fields
-        return _named_tuple(name, tuple(names))._make(_decode(f, depth + 1) for f in fields)
+        _admit(name, tuple(names), classes)
+        kind = _named_tuple(name, tuple(names))
+        return kind._make(_decode(field, depth + 1, classes) for field in fields)
     if tag == "state_dict" and len(fields) == 2 and fields[0][0] == "ordered":
-        state = _decode(fields[0], depth)
-        state._metadata = _decode(fields[1], depth + 1)
+        state = _decode(fields[0], depth, classes)
+        state._metadata = _decode(fields[1], depth + 1, classes)
         return state
-    items = [_decode(field, depth + 1) for field in fields]
+    items = [_decode(field, depth + 1, classes) for field in fields]
     if tag in _MAPPINGS:
         return _MAPPINGS[tag](dict(zip(items[::2], items[1::2], strict=True)))
     if tag in ("list", "tuple"):
@@ -146,10 +160,17 @@ _SCALARS: dict[str, Callable[..., Any]] = {
 }
 
 
-@functools.lru_cache(maxsize=1024)
-def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+def _admit(name: str, fields: tuple[str, ...], classes: _Classes) -> None:
+    """Holds a named tuple to the limits, the same in writing as in reading."""
     if len(fields) > _MAX_FIELDS:
         raise ValueError(f"a named tuple has more than {_MAX_FIELDS} fields")
+    classes.add((name, fields))
+    if len(classes) > _MAX_CLASSES:
+        raise ValueError(f"the state has more than {_MAX_CLASSES} kinds of named tuple")
+
+
+@functools.lru_cache(maxsize=_MAX_CLASSES)
+def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
     return collections.namedtuple(name, fields, rename=True)  # it accepts only identifiers
 
 

@@ -107,10 +107,16 @@ def read(uri: str, stored: Mapping[str, str], table: Table) -> Records:
     user = user_metadata(stored)
     if len(user) == len(stored):
         return Records(user)
-    version = stored.get(_VERSION, "")
-    check_version(uri, int(version) if version.isdecimal() and len(version) < 9 else version)
     order = _by_name(table)
-    if stored.get(HEADER_CHECKSUM) != _header_checksum(stored, table, order):
+    version = stored.get(_VERSION, "")
+    # A later release may seal a header differently, so its version has to be heeded first. But if
+    # the seal fits our own version, the number is what was damaged, and no upgrade would help.
+    sealed = stored.get(HEADER_CHECKSUM) == _header_checksum(
+        {**stored, _VERSION: str(VERSION)}, table, order
+    )
+    if not sealed:
+        check_version(uri, int(version) if version.isdecimal() and len(version) < 9 else version)
+    if not sealed or version != str(VERSION):
         raise ValueError("its header does not match the header's checksum")
     try:
         chunk_size = int(stored[_CHUNK_SIZE])
