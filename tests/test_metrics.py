@@ -26,6 +26,15 @@ def test_a_metric_declared_after_the_reader_counts_across_threads():
     assert (reader.read("c"), metrics.describe()["c"]) == (4000, "Things")
 
 
+def test_ticks_count_across_threads_and_reading_adds_none():
+    counter = metrics._TickingCounter("c", "")
+    counter.tick()
+    reader = metrics.Reader()
+    counter.add(2)
+    parallel_map(lambda _: [counter.tick() for _ in range(500)], range(8), 8)
+    assert reader.read("c") == reader.read("c") == 4002
+
+
 def test_a_gauge_reads_as_its_level():
     gauge = metrics.Gauge("g", "")
     gauge.set(7)

@@ -4,6 +4,7 @@ import functools
 import random
 import subprocess
 import sys
+import time
 import zlib
 
 import boto3
@@ -12,14 +13,16 @@ import s3fs
 import smart_open
 
 import tensorquay as tq
-from benchmarks.measuring import Comparison, race
+from benchmarks.measuring import ROUNDS, Comparison, race
 from harness.proxy import shaped_s3
 from tensorquay.testing.s3 import pointed_at
 
 MIB = 1 << 20
 LARGE = 512 * MIB  # twice the cache
 SMALL = 64 * MIB
-READS = 50_000
+READS = 100_000
+STARTS = 3  # in each sample, since one start-up is short, and so noisy
+FEW_ROUNDS = min(ROUNDS, 3)
 
 
 def run(scratch):
@@ -44,13 +47,13 @@ def imports(scratch):
         "import tensorquay": "import tensorquay",
         "import tensorquay, then tq.load": f"import tensorquay as tq; tq.load({str(path)!r})",
     }
-    times = race(
-        {
-            name: functools.partial(subprocess.run, [sys.executable, "-c", code], check=True)
-            for name, code in programs.items()
-        },
-        rounds=9,  # a start-up is short, and so noisy
-    )
+
+    def start(code):
+        for _ in range(STARTS):
+            subprocess.run([sys.executable, "-c", code], check=True)
+
+    contenders = {name: functools.partial(start, code) for name, code in programs.items()}
+    times = {name: total / STARTS for name, total in race(contenders, rounds=FEW_ROUNDS).items()}
     numpy = times.pop("numpy")
     for name, seconds in times.items():
         yield Comparison(f"Start Python and {name}", seconds, "import numpy", numpy, at_most=1.5)
@@ -83,7 +86,8 @@ def warm_reads(link):
         tq.open(uri, "rb") as ours,
         peer.open(uri, block_size=8 * MIB, cache_type="blockcache") as theirs,  # it holds 32
     ):
-        times = race({"ours": lambda: scatter(ours), "theirs": lambda: scatter(theirs)})
+        contenders = {"ours": lambda: scatter(ours), "theirs": lambda: scatter(theirs)}
+        times = race(contenders, rounds=FEW_ROUNDS)
     ours, theirs = (times[name] / READS * 1e6 for name in ("ours", "theirs"))
     yield Comparison("Warm 4 KiB seek and read", ours, "s3fs blockcache", theirs, "µs", at_least=1)
 
@@ -96,13 +100,15 @@ def sequential_reads(link):
     client = boto3.client("s3")
     openers = {
         "ours": lambda: tq.open(uri, "rb"),
-        "s3fs, default cache": lambda: peer.open(uri),
         # The fastest of its caches, and of a sweep over that one's settings.
         "s3fs, tuned adaptive cache": lambda: peer.open(
             uri,
             cache_type="adaptive",
             cache_options={"concurrency": 16, "max_prefetch_size": 256 * MIB},
         ),
+    }
+    one_connection = {
+        "s3fs, default cache": lambda: peer.open(uri),
         "smart_open": lambda: smart_open.open(
             uri, "rb", transport_params={"client": client, "buffer_size": MIB}
         ),
@@ -113,7 +119,13 @@ def sequential_reads(link):
             assert tail_checksum(iter(functools.partial(file.read, MIB), b"")) == expected
 
     contenders = {name: functools.partial(read_through, each) for name, each in openers.items()}
-    times = race(contenders, before=tq.cache.clear)
+    times = race(contenders, before=tq.cache.clear, rounds=FEW_ROUNDS)
+    # The link's rate sets these peers' time, so it is long and steady, and one run is enough.
+    client.head_bucket(Bucket=link.uri.removeprefix("s3://"))  # s3fs is warm already
+    for name, opener in one_connection.items():
+        start = time.perf_counter()
+        read_through(opener)
+        times[name] = time.perf_counter() - start
     ours = times.pop("ours")
     job = f"Read {LARGE // MIB} MiB in order, 1 MiB at a time, shaped S3"
     for name, seconds in times.items():

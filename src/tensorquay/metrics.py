@@ -10,6 +10,7 @@ A metric is declared once, with its label names, by the module that feeds it.
 from __future__ import annotations
 
 import bisect
+import itertools
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -53,6 +54,10 @@ class _Metric:
         with _lock:
             self._cells[key] = self._cells.get(key, 0) + amount
 
+    def _snapshot(self) -> _Cells:
+        with _lock:
+            return dict(self._cells)
+
 
 class Counter(_Metric):
     """A total that only grows."""
@@ -61,6 +66,19 @@ class Counter(_Metric):
         if amount < 0:
             raise InvalidArgumentError(f"counter {self.name!r} cannot go down, by {amount}")
         self._add(self._key(labels) if labels or self.labels else (), amount)
+
+
+class _TickingCounter(Counter):
+    """A counter without labels, whose `tick` adds one and is ten times as fast as `add`."""
+
+    def __init__(self, name: str, description: str) -> None:
+        super().__init__(name, description)
+        self.tick = itertools.count().__next__  # one C call, and so it needs no lock
+        self._looks = itertools.count()  # the only way to read the ticks is to take one
+
+    def _snapshot(self) -> _Cells:
+        with _lock:
+            return {(): self._cells.get((), 0) + self.tick() - next(self._looks)}
 
 
 class Gauge(_Metric):
@@ -91,7 +109,7 @@ class Reader:
 
     def __init__(self) -> None:
         with _lock:
-            self._start = {name: dict(metric._cells) for name, metric in list(_metrics.items())}
+            self._start = {name: metric._snapshot() for name, metric in list(_metrics.items())}
 
     def read(self, name: str, /, **labels: str) -> float:
         """A counter's growth, a histogram's new observations, or a gauge's present level.
@@ -114,11 +132,9 @@ class Reader:
         if unknown := labels.keys() - set(metric.labels):
             raise InvalidArgumentError(f"metric {metric.name!r} has no label {min(unknown)!r}")
         start = {} if isinstance(metric, Gauge) else self._start.get(metric.name, {})
-        with _lock:
-            cells = dict(metric._cells)
         return {
             key: value - start.get(key, 0)
-            for key, value in cells.items()
+            for key, value in metric._snapshot().items()
             if all(key[metric.labels.index(label)] == labels[label] for label in labels)
         }
 
@@ -140,5 +156,5 @@ TENSOR_BYTES = Counter("tensors.bytes", "Tensor data moved", ["direction"])
 S3_REQUESTS = Counter("s3.requests", "S3 requests sent, retries included", ["operation"])
 S3_RETRIES = Counter("s3.retries", "S3 requests that were repeated", ["operation"])
 S3_BYTES = Counter("s3.bytes", "Object data moved to or from S3", ["direction"])
-CACHE_HITS = Counter("cache.hits", "Blocks served from the block cache")
+CACHE_HITS = _TickingCounter("cache.hits", "Blocks served from the block cache")
 CACHE_MISSES = Counter("cache.misses", "Blocks that the block cache had to fetch")

@@ -277,9 +277,46 @@ def test_a_failed_readahead_raises_only_when_its_blocks_are_needed():
         read(reader, 3 * BLOCK, BLOCK)
 
 
-@settings(max_examples=60)
+def test_an_interrupted_readahead_leaves_no_block_waited_for_in_vain(monkeypatch):
+    source = Source(99 * BLOCK)
+    cache = BlockCache(99 * BLOCK, BLOCK)
+    reader = BlockReader(cache, "f", 1, source, size=99 * BLOCK)
+    for block in (4, 0, 1):  # the first splits the readahead into two requests
+        read(reader, block * BLOCK, BLOCK)
+
+    def interrupt(thread):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(threading.Thread, "start", interrupt)
+        read(reader, 2 * BLOCK, BLOCK)
+    assert not cache.file("f", 1).pending
+    assert read(reader, 0, 9 * BLOCK) == source.data[: 9 * BLOCK]
+
+
+def test_blocks_that_share_memory_are_charged_and_evicted_together():
+    cache, source = BlockCache(256 * BLOCK, BLOCK), Source(300 * BLOCK)
+    reader = BlockReader(cache, "f", 1, source)
+    assert cache.extent_size == 4 * BLOCK
+    read(reader, 0, 256 * BLOCK)
+    counts = metrics.Reader()
+    assert read(reader, 1, 2 * BLOCK) == source.data[1 : 2 * BLOCK + 1]
+    assert counts.read("cache.hits") == 3
+    read(reader, 299 * BLOCK, 1)
+    assert cache.used_bytes == 253 * BLOCK
+    assert set(range(256)) - set(cache.file("f", 1).resident) == {4, 5, 6, 7}
+
+
+def test_large_extents_hold_the_files_bytes():
+    source = Source((5 << 20) + 3)
+    reader = BlockReader(BlockCache(256 << 20, 128 << 10), "f", 1, source, size=len(source.data))
+    assert read(reader, 1, 6 << 20) == read(reader, 1, 6 << 20) == source.data[1:]
+    assert source.fetched == len(source.data)
+
+
+@settings(max_examples=100)
 @given(
-    capacity=st.integers(0, 300),
+    capacity=st.integers(0, 300) | st.integers(0, 5000),
     block_size=st.integers(0, 20),
     reads=st.lists(st.tuples(st.none() | st.integers(0, 249), st.integers(0, 60)), max_size=30),
 )

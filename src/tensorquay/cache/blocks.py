@@ -18,6 +18,9 @@ from tensorquay.metrics import CACHE_HITS, CACHE_MISSES
 
 _PRUNE_INTERVAL = 1.0  # seconds; stale blocks are never served, so this only bounds idle memory
 _MIN_CHARGE = 1 << 10  # about what the bookkeeping of a tiny file's block takes
+_AHEAD_SHARE = 0.45  # of the budget; see `readahead_allowance`
+_MAX_EXTENT = 4 << 20  # two huge pages, and long enough for its bookkeeping to cost nothing
+_MIN_EXTENTS = 64  # in the budget, so that eviction stays fine-grained in a small cache
 
 
 @dataclass(eq=False)
@@ -25,8 +28,8 @@ class CachedFile:
     """One version of one file. It lives as long as a block or a reader refers to it."""
 
     signature: Hashable
-    resident: dict[int, _Block] = field(default_factory=dict)
-    """The blocks in memory, oldest first."""
+    resident: dict[int, _Extent] = field(default_factory=dict)
+    """Where each block in memory lies, oldest first."""
     pending: dict[int, Claim] = field(default_factory=dict)
 
 
@@ -43,23 +46,28 @@ class Claim:
 
 
 @dataclass(eq=False, slots=True)
-class _Block:
+class _Extent:
+    """Adjacent blocks that share one allocation, and so are charged and evicted together."""
+
     data: memoryview
+    start: int
+    end: int
     arrived: float
     used: int = 0
 
 
-_Place = tuple[CachedFile, int, int]
-"""The file and index of a block, and its length."""
+_Place = tuple[CachedFile, range, int]
+"""The file and the block indices of an extent, and its length."""
 
 
-class _Blocks(LRUCache[_Block, _Place]):
-    """Each block and where it belongs, in the order of eviction."""
+class _Extents(LRUCache[_Extent, _Place]):
+    """Each extent and where it belongs, in the order of eviction."""
 
-    def popitem(self) -> tuple[_Block, _Place]:
-        block, place = super().popitem()
-        del place[0].resident[place[1]]
-        return block, place
+    def popitem(self) -> tuple[_Extent, _Place]:
+        extent, place = super().popitem()
+        for index in place[1]:
+            place[0].resident.pop(index, None)
+        return extent, place
 
 
 class BlockCache:
@@ -80,6 +88,10 @@ class BlockCache:
     ) -> None:
         self.capacity = capacity
         self.block_size = block_size
+        self._divisor = block_size or 1
+        longest = min(_MAX_EXTENT, capacity // _MIN_EXTENTS)
+        self.extent_size = max(longest - longest % self._divisor, block_size)
+        """The length of the buffers that a claim is fetched into: a whole number of blocks."""
         self.max_staleness = max_staleness
         self.enabled = 0 < block_size <= capacity
         self.closed = False
@@ -95,9 +107,9 @@ class BlockCache:
     def _start_afresh(self) -> None:
         floor = min(_MIN_CHARGE, self.block_size)
         self._lock = threading.Lock()
-        self._blocks = _Blocks(self.capacity, lambda place: max(place[2], floor))
+        self._extents = _Extents(self.capacity, lambda place: max(place[2], floor))
         # A hit takes no lock. It is noted here, and reaches the LRU before that next evicts.
-        self._used: set[_Block] = set()
+        self._used: set[_Extent] = set()
         self._ticks = itertools.count()
         self._admitted = 0
         self._streams: dict[Hashable, int] = {}
@@ -109,7 +121,7 @@ class BlockCache:
 
     @property
     def used_bytes(self) -> int:
-        return int(self._blocks.currsize)
+        return int(self._extents.currsize)
 
     def file(self, key: Hashable | None, signature: Hashable) -> CachedFile:
         """The entry for `key`, dropping one with another signature. None gives a private entry."""
@@ -161,35 +173,47 @@ class BlockCache:
         if self._pruner:
             self._pruner.join()
 
-    def hit(self, file: CachedFile, index: int) -> memoryview | None:
-        """A block, if it is in memory."""
+    def hit(self, file: CachedFile, offset: int, end: int) -> memoryview | None:
+        """The bytes from `offset` to `end`, if they lie in memory in one piece."""
         if self.max_staleness:
             with self._lock:
                 self._drop_if_stale(file)
-        block = file.resident.get(index)
-        if block is None:
+        size = self._divisor
+        index = offset // size
+        extent = file.resident.get(index)
+        if extent is None or end > extent.end:
             return None
-        block.used = next(self._ticks)
-        self._used.add(block)
-        CACHE_HITS.add()
-        return block.data
+        extent.used = next(self._ticks)
+        self._used.add(extent)
+        if end <= index * size + size:
+            CACHE_HITS.tick()
+        else:
+            CACHE_HITS.add((end - 1) // size - index + 1)
+        return extent.data[offset - extent.start : end - extent.start]
 
     def gather(
-        self, file: CachedFile, indices: range, longest: int, *, ahead: bool = False
-    ) -> tuple[list[memoryview | Claim], list[Claim]]:
-        """Each block or the claim on it, and the new claims, which the caller must `settle`.
+        self,
+        file: CachedFile,
+        indices: range,
+        longest: int,
+        claims: list[Claim],
+        *,
+        ahead: bool = False,
+    ) -> list[memoryview | Claim]:
+        """Each block, or the claim on it.
 
-        A claim is at most `longest` blocks. Blocks wanted `ahead` of time do not count as hits.
+        New claims, of at most `longest` blocks, go into the empty list `claims`. The caller must
+        `settle` them even if this is interrupted. Blocks wanted `ahead` do not count as hits.
         """
         found: list[memoryview | Claim] = []
-        claims: list[Claim] = []
         with self._lock:
             self._drop_if_stale(file)
             for index in indices:
-                if block := file.resident.get(index):
-                    block.used = next(self._ticks)
-                    self._used.add(block)
-                    found.append(block.data)
+                if extent := file.resident.get(index):
+                    extent.used = next(self._ticks)
+                    self._used.add(extent)
+                    start = index * self.block_size - extent.start
+                    found.append(extent.data[start : start + self.block_size])
                     continue
                 if index not in file.pending:
                     last = claims[-1] if claims else None
@@ -203,11 +227,14 @@ class BlockCache:
             CACHE_MISSES.add(missed)
         if not ahead:
             CACHE_HITS.add(len(found) - missed)
-        return found, claims
+        return found
 
-    def settle(self, claim: Claim, blocks: Sequence[memoryview] | None) -> None:
-        """Ends a claim with its blocks, or with None if the fetch failed, and wakes who waits."""
-        file = claim.file
+    def settle(self, claim: Claim, extents: Sequence[memoryview] | None) -> None:
+        """Ends a claim with its bytes, or with None if the fetch failed, and wakes who waits.
+
+        The bytes come in buffers of `extent_size`, which are short or empty at the end.
+        """
+        file, size = claim.file, self.block_size
         try:
             with self._lock:
                 indices = range(claim.first, claim.first + claim.count)
@@ -215,28 +242,31 @@ class BlockCache:
                 wanted = [index for index in indices if file.pending.get(index) is claim]
                 for index in wanted:
                     del file.pending[index]
-                if blocks is None:
+                if extents is None:
                     return
+                places = (divmod(n * size, self.extent_size) for n in range(claim.count))
+                blocks = [extents[number][at : at + size] for number, at in places]
                 self._check_end(claim, blocks)
                 claim.blocks = blocks
-                self._apply_uses()
-                for index in wanted:
-                    self._admit(file, index, blocks[index - claim.first])
+                if wanted:
+                    self._apply_uses()
+                    for number, data in enumerate(extents):
+                        self._admit(file, claim.first * size + number * self.extent_size, data)
         finally:
             claim.done.set()
 
     def readahead_allowance(self, stream: Hashable, reading: int) -> int:
         """The bytes that `stream` may fetch beyond a read of `reading` bytes.
 
-        Blocks that are fetched early must not push each other out before their turn comes, so
-        the streams that are active share a quarter of the budget.
+        Blocks that are fetched early must not push each other out before their turn comes. Until
+        then, a window's worth is used and another arrives, so the streams share under half.
         """
         with self._lock:
             self._streams[stream] = self._admitted
             for other, seen in self._streams.copy().items():
                 if self._admitted - seen > self.capacity:
                     self.end_stream(other)
-            return (self.capacity - reading) // (4 * max(len(self._streams), 1))
+            return int(_AHEAD_SHARE * (self.capacity - reading)) // max(len(self._streams), 1)
 
     def end_stream(self, stream: Hashable) -> None:
         """Gives up a share of the readahead. It never blocks, so a finalizer may call it."""
@@ -254,15 +284,16 @@ class BlockCache:
 
     def _apply_uses(self) -> None:
         used = [self._used.pop() for _ in range(len(self._used))]
-        for block in sorted(used, key=lambda block: block.used):
-            self._blocks.get(block)
+        for extent in sorted(used, key=lambda extent: extent.used):
+            self._extents.get(extent)
 
-    def _admit(self, file: CachedFile, index: int, data: memoryview) -> None:
+    def _admit(self, file: CachedFile, start: int, data: memoryview) -> None:
         if not self.enabled or not len(data):
             return
-        block = _Block(data, self._clock())
-        self._blocks[block] = file, index, len(data)
-        file.resident[index] = block
+        extent = _Extent(data, start, start + len(data), self._clock())
+        indices = range(start // self.block_size, -(-extent.end // self.block_size))
+        self._extents[extent] = file, indices, len(data)
+        file.resident.update(dict.fromkeys(indices, extent))
         self._admitted += len(data)
         if self.max_staleness and self._pruner is None:
             pruner = threading.Thread(
@@ -275,9 +306,9 @@ class BlockCache:
             self._pruner = pruner
 
     def _drop(self, file: CachedFile) -> None:
-        for block in file.resident.values():
-            del self._blocks[block]
-            self._used.discard(block)
+        for extent in set(file.resident.values()):
+            self._extents.pop(extent, None)
+            self._used.discard(extent)
         file.resident.clear()
         file.pending.clear()
 

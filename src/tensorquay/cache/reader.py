@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -15,9 +16,11 @@ Fetch = Callable[[int, Sequence[memoryview]], int]
 """Fills the buffers, in turn, from an offset, and returns a count that is short only at the end."""
 
 _STREAK = 3  # a buffered file splits one read in two, so two in a row prove nothing
-_GROWTH = 4  # the window over the bytes read in order: it is full after four round trips
+_GROWTH = 4  # the window over the bytes read in order, which bounds what a short run wastes
+_LONG_RUN = 64  # blocks; few runs get this far and then stop, so the window opens fully
 _MAX_SPLIT = 4  # a quarter of a backend's favourite request still outlasts the round trip
 _MIN_REQUEST_BLOCKS = 64  # with fewer, making requests takes as much CPU as receiving them
+_HUGE_PAGE = 2 << 20
 
 
 class BlockReader:
@@ -56,7 +59,7 @@ class BlockReader:
         self._review_at = 0
 
     def peek(self, offset: int, length: int) -> memoryview | None:
-        """The bytes asked for, if they are few and all in memory. If not, call `fill`."""
+        """The bytes asked for, if they are at hand in memory. If not, call `fill`."""
         end = offset + length
         block_size = self._block_size
         if self._run_last < offset < self._run_end + block_size:
@@ -67,25 +70,17 @@ class BlockReader:
             self._run_start, self._run_reads = offset, 1
             self._requested = self._review_at = 0
         self._run_last, self._run_end = offset, end
-        start = offset % block_size
-        stop = start + length
-        if stop <= block_size and end <= self._size:
-            block = self.cache.hit(self._file, offset // block_size)
-            if block is not None and stop <= len(block):
-                return block[start:stop]
-        elif stop <= 2 * block_size and length <= block_size and end <= self._size:
+        data = self.cache.hit(self._file, offset, end)
+        if data is None and length <= block_size:
             # One small read in thirty lies across two blocks, and `fill` takes ten times as long.
-            index = offset // block_size
-            if index in self._file.resident and index + 1 in self._file.resident:
-                first = self.cache.hit(self._file, index)
-                second = self.cache.hit(self._file, index + 1)
-                if (
-                    first
-                    and second
-                    and len(first) == block_size <= stop <= len(first) + len(second)
-                ):
-                    return memoryview(b"".join((first[start:], second[: stop - block_size])))
-        return None
+            index, resident = offset // block_size, self._file.resident
+            border = (index + 1) * block_size
+            if border < end and index in resident and index + 1 in resident:
+                first = self.cache.hit(self._file, offset, border)
+                second = self.cache.hit(self._file, border, end)
+                if first and second:
+                    return memoryview(b"".join((first, second)))
+        return data
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
         """Fills flat bytes from `offset`; the count is short only at the end of the file.
@@ -134,13 +129,12 @@ class BlockReader:
         size = self._block_size
         indices = range(offset // size, (offset + len(buffer) - 1) // size + 1)
         longest = max(self._share(len(indices) * size) // size, 1)
-        found, claims = self.cache.gather(self._file, indices, longest)
+        claims: list[Claim] = []
         try:
+            found = self.cache.gather(self._file, indices, longest, claims)
             parallel_map(self._fulfil, claims, self._concurrency)
         finally:
-            for claim in claims:
-                if not claim.done.is_set():
-                    self.cache.settle(claim, None)
+            self._give_up(claims)
         done = 0
         for index, block in zip(indices, found, strict=True):
             if isinstance(block, Claim):
@@ -159,17 +153,22 @@ class BlockReader:
         return done
 
     def _fulfil(self, claim: Claim) -> None:
-        size = self._block_size
-        start = claim.first * size
-        offsets = range(start, start + claim.count * size, size)
-        blocks = None
+        start, step = claim.first * self._block_size, self.cache.extent_size
+        stop = min(start + claim.count * self._block_size, self._size)
+        offsets = range(start, stop, step)
+        extents = None
         try:
-            # Each block has its own memory, so that evicting one frees it.
-            buffers = [memoryview(bytearray(min(size, self._size - at))) for at in offsets]
+            buffers = [_allocate(min(step, stop - at)) for at in offsets]
             end = start + self._fetch(start, buffers)
-            blocks = [b[: max(end - at, 0)] for at, b in zip(offsets, buffers, strict=True)]
+            extents = [b[: max(end - at, 0)] for at, b in zip(offsets, buffers, strict=True)]
         finally:
-            self.cache.settle(claim, blocks)
+            self.cache.settle(claim, extents)
+
+    def _give_up(self, claims: Sequence[Claim]) -> None:
+        """A claim that nobody settles would hang every later read of its blocks."""
+        for claim in claims:
+            if not claim.done.is_set():
+                self.cache.settle(claim, None)
 
     def _read_ahead(self, offset: int, end: int) -> None:
         size = self._block_size
@@ -187,33 +186,46 @@ class BlockReader:
         if self._run_reads < _STREAK:
             self._review_at = end
             return
-        window = min(
-            _GROWTH * (end - self._run_start) // size,
-            allowance // size,
-            self._concurrency * self._longest,
-        )
+        window = min(allowance // size, self._concurrency * self._longest)
+        if (run := end - self._run_start) < _LONG_RUN * size:
+            window = min(window, _GROWTH * run // size)
         if window < 1:
             return
         step = max(-(-window // self._concurrency), min(-(-window // 4), _MIN_REQUEST_BLOCKS))
         step = min(step, self._longest)
         while first < total and first + step <= following + window:
-            indices = range(first, min(first + step, total))
-            for claim in self.cache.gather(self._file, indices, step, ahead=True)[1]:
-                self._start(claim)
+            self._start(range(first, min(first + step, total)))
             first += step
         self._requested = first
         self._review_at = (first + step - window - 1) * size
 
-    def _start(self, claim: Claim) -> None:
-        def fulfil_quietly() -> None:
-            # Whoever needs these blocks fetches them again, and gets the error then.
-            with contextlib.suppress(Exception):
-                self._fulfil(claim)
-
+    def _start(self, indices: range) -> None:
+        """Fetches what is missing of `indices` in the background."""
+        claims: list[Claim] = []
         try:
-            # Not a daemon: a plugin must not be unloaded at exit in the middle of a read.
-            threading.Thread(target=fulfil_quietly, name="tensorquay-ahead", daemon=False).start()
+            self.cache.gather(self._file, indices, len(indices), claims, ahead=True)
+            for claim in claims:
+                # Not a daemon: a plugin must not be unloaded at exit in the middle of a read.
+                threading.Thread(
+                    target=self._fulfil_quietly, args=[claim], name="tensorquay-ahead", daemon=False
+                ).start()
         except BaseException as failure:
-            self.cache.settle(claim, None)
+            self._give_up(claims)
             if not isinstance(failure, RuntimeError):  # at a thread limit or at exit: do without
                 raise
+
+    def _fulfil_quietly(self, claim: Claim) -> None:
+        # Whoever needs these blocks fetches them again, and gets the error then.
+        with contextlib.suppress(Exception):
+            self._fulfil(claim)
+
+
+def _allocate(length: int) -> memoryview:
+    """Memory for one extent. A large one is not touched here, where that would hold the GIL."""
+    if length >= _HUGE_PAGE // 2:
+        with contextlib.suppress(OSError):
+            memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
+            if hasattr(mmap, "MADV_HUGEPAGE"):
+                memory.madvise(mmap.MADV_HUGEPAGE)
+            return memoryview(memory)
+    return memoryview(bytearray(length))
