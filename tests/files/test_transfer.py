@@ -127,10 +127,39 @@ def test_loops_dead_links_and_pipes_are_reported_and_the_rest_is_copied(
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o700])
-def test_a_new_local_copy_is_as_private_and_executable_as_its_source(tmp_path, fill, mode):
+def test_a_new_local_copy_is_as_private_and_executable_as_its_source(
+    tmp_path, fill, mode, monkeypatch
+):
     (fill(tmp_path, {"f": b"x"}) / "f").chmod(mode)
-    gfile.copy(tmp_path / "f", tmp_path / "g")
-    assert (tmp_path / "g").stat().st_mode & 0o777 == mode
+    published, publish = [], os.replace
+
+    def watched(staged, name):
+        published.append(os.stat(staged).st_mode & 0o777)
+        publish(staged, name)
+
+    monkeypatch.setattr(os, "replace", watched)
+    gfile.copy(tmp_path / "f", tmp_path / "g", overwrite=True)
+    assert published == [mode] == [(tmp_path / "g").stat().st_mode & 0o777]
+
+
+def test_a_private_directory_stays_private_and_an_existing_one_keeps_its_mode(tmp_path, fill, cli):
+    fill(tmp_path, {"d/new/f": b"x", "d/old/f": b"x", "merged/old/": None})
+    for name, mode in {"d": 0o700, "d/new": 0o700, "d/old": 0o700, "merged/old": 0o755}.items():
+        (tmp_path / name).chmod(mode)
+    for target in ("fresh", "merged"):
+        assert cli("cp", "-rT", tmp_path / "d", tmp_path / target).status == 0
+    names = ("fresh", "fresh/old", "merged/new", "merged/old")
+    assert [(tmp_path / name).stat().st_mode & 0o777 for name in names] == [0o700] * 3 + [0o755]
+
+
+@pytest.mark.parametrize("path", ["/proc/version", "/sys/devices/system/cpu/online"])
+def test_a_file_that_misstates_its_size_is_copied_whole(tmp_path, cli, path):
+    if not os.path.exists(path):
+        pytest.skip(f"there is no {path}")
+    with open(path) as file:
+        content = file.read()
+    gfile.copy(path, tmp_path / "f")
+    assert (tmp_path / "f").read_text() == cli("cat", path).out == content != ""
 
 
 def test_ranges_of_a_large_file_are_fetched_together_in_bounded_memory(mount, tmp_path, fill):

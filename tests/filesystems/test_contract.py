@@ -172,3 +172,17 @@ def test_appending_in_memory_disturbs_neither_a_reader_nor_a_copy():
             file.append(name.encode())
     assert (read(fs, "f"), read(fs, "g")) == (b"a long startf", b"a long startg")
     assert reader.read(0, 100) == b"a long start"
+
+
+def test_a_mover_that_loses_a_race_spares_the_winners_files():
+    class Raced(MemoryFileSystem):
+        def copy_file(self, source, target):
+            super().copy_file(source, target)  # the other mover, from start to end
+            self.delete_file(source)
+            super().copy_file(source, target)
+
+    filesystem = Raced()
+    filesystem.open_write("x://old/f").close()
+    with pytest.raises(errors.NotFoundError):
+        filesystem.rename_dir("x://old", "x://new")
+    assert filesystem.is_file("x://new/f")

@@ -7,6 +7,7 @@ import io
 import os
 import stat
 
+from tensorquay.filesystems import WriteOptions
 from tensorquay.filesystems.local import LocalFileSystem, system
 from tensorquay.plugins.registry import get_filesystem
 
@@ -38,11 +39,17 @@ def is_link(uri: str) -> bool:
     return status is not None and stat.S_ISLNK(status.st_mode)
 
 
-def inherit_mode(source: str, target: str) -> None:
-    """Makes a new copy as private and as executable as its source, within the umask."""
+def mode_for_copy(source: str) -> int:
+    """Permissions that make a new copy as private and as executable as the file `source`."""
+    status = _status(source)
+    if status is None or not stat.S_ISREG(status.st_mode):
+        return WriteOptions.mode
+    return status.st_mode & 0o777 | stat.S_IWUSR
+
+
+def keep_private(source: str, target: str) -> None:
+    """Shuts a new, empty directory to whoever may not enter the directory `source`."""
     old, new = _status(source), _status(target)
     if old and new:
-        allowed = new.st_mode | (new.st_mode & 0o444) >> 2
-        mode = (old.st_mode | stat.S_IWUSR) & allowed & 0o777
         with contextlib.suppress(OSError):  # some mounts have no modes
-            os.chmod(system.path_of(target), mode)
+            os.chmod(system.path_of(target), stat.S_IMODE(new.st_mode) & (old.st_mode | 0o7700))

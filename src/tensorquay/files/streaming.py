@@ -11,7 +11,7 @@ from tensorquay.files import disk
 from tensorquay.filesystems import RandomAccessFile, ReadOptions
 from tensorquay.plugins.registry import get_filesystem
 
-PIECE = 8 << 20  # the largest request: long beside a round trip, and sixteen of them fit anywhere
+PIECE = 8 << 20  # the largest request: long beside a round trip, and 32 of them fit anywhere
 
 
 @contextlib.contextmanager

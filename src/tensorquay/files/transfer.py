@@ -154,14 +154,18 @@ class Transfer:
         real = destination.capabilities.real_directories
         if real and not job.replaced:
             destination.create_dir(job.target)
+            disk.keep_private(job.source, job.target)
         for name, reason in tree.refused.items():
             source = uris.join(job.source, name)
             job.failures.append(errors.InvalidArgumentError(f"skipped {source}: {reason}"))
         if real or destination.capabilities.empty_directories:
             for name in sorted(tree.directories if real else tree.leaves()):
                 with job.carrying_on():
-                    trees.confine(destination, _at(job.target, name), job.target)
-                    destination.create_dirs(_at(job.target, name))
+                    target = _at(job.target, name)
+                    trees.confine(destination, target, job.target)
+                    if not (real and destination.is_directory(target)):
+                        destination.create_dirs(target)
+                        disk.keep_private(_at(job.source, name), target)
 
     def _copy_item(self, ranges: int, advance: Advance, item: tuple[_Job, str]) -> None:
         job, name = item
@@ -176,24 +180,23 @@ class Transfer:
             # A store copies without sending the bytes here, but cannot do so create-only.
             in_store = origin is destination and not capabilities.real_directories
             exclusive = capabilities.atomic_create and not self._overwrite and not in_store
-            if exclusive or capabilities.real_directories:
-                replaces = stat_if_known(destination, target) is not None
-            else:
-                replaces = not self._overwrite and destination.is_file(target)
-            if replaces and not self._overwrite:
+            if not self._overwrite and (
+                stat_if_known(destination, target) if exclusive else destination.is_file(target)
+            ):
                 raise errors.AlreadyExistsError(f"cannot {self._verb} to {target}: it exists")
             if in_store:
                 cached_filesystem(target).copy_file(source, target)
                 advance(job.files[name].size)
                 return
             with pieces_of(source, ranges) as (size, pieces):
-                options = WriteOptions(exclusive=exclusive, durable=self._move, size=size)
+                mode = disk.mode_for_copy(source)
+                options = WriteOptions(
+                    exclusive=exclusive, durable=self._move, size=size, mode=mode
+                )
                 with cached_filesystem(target).open_write(target, options) as writer:
                     for piece in pieces:
                         writer.append(piece)
                         advance(len(piece))
-            if not replaces and size is not None:
-                disk.inherit_mode(source, target)
 
     def _finish_move(self, job: _Job) -> None:
         if job.failures:

@@ -70,6 +70,8 @@ class BinaryWriter(io.BufferedIOBase):
         view = byte_view(data)
         self._check()
         with self._lock:
+            if self._ended:  # while this thread waited for the lock
+                self._check()
             if len(self._buffer) + len(view) > _BUFFER:
                 self._drain()
             if len(view) > _BUFFER:

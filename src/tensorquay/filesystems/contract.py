@@ -304,7 +304,9 @@ class FileSystem:
             self.sync_dir(uris.parent(target))
         except BaseException:
             with contextlib.suppress(errors.Error):  # half a copy would block the next attempt
-                self._delete_listed(target, files, directories, itself=fresh)
+                # Unless the source has gone: then another mover got there first, and needs it.
+                if {entry.name for entry in self.list_tree(source)}.issuperset(files):
+                    self._delete_listed(target, files, directories, itself=fresh)
             raise
         self._delete_listed(source, files, directories, itself=True)
 

@@ -58,6 +58,8 @@ class WriteOptions:
     """Leading bytes to skip now and supply with `write_head`. Needs `reserve_head`."""
     memory: int | None = None
     """About the most that the writer should hold in unsent buffers. None leaves it the choice."""
+    mode: int = 0o666
+    """The permissions of a new file, less the umask, on a backend that has them."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -111,3 +111,11 @@ def test_a_failure_is_never_false_or_empty(mount, query):
 def test_the_empty_path_names_nothing_and_needs_no_creating():
     gfile.makedirs("")
     assert (gfile.exists(""), gfile.isdir(""), gfile.glob("")) == (False, False, [])
+
+
+def test_the_parents_that_makedirs_created_outlive_their_children(root):
+    gfile.makedirs(f"{root}/run/stage/tmp")
+    gfile.rmtree(f"{root}/run/stage/tmp")
+    assert gfile.listdir(f"{root}/run/stage") == []
+    gfile.rmtree(f"{root}/run/stage")
+    assert gfile.listdir(f"{root}/run") == []

@@ -126,8 +126,21 @@ def mkdir(path: Path) -> None:
 
 def makedirs(path: Path) -> None:
     """Creates a directory and its missing parents. It may exist already."""
-    if not _is_empty(path):
-        cached_filesystem(uri := locate(path)).create_dirs(uri)
+    if _is_empty(path):
+        return
+    filesystem = cached_filesystem(uri := locate(path))
+    capabilities = filesystem.capabilities
+    parents: list[str] = []
+    if capabilities.empty_directories and not capabilities.real_directories:
+        # A parent that is only implied would vanish with its last child, as none on a disk does.
+        above = uri
+        with contextlib.suppress(errors.PermissionDeniedError):  # a role may be kept to a prefix
+            while uris.basename(above := uris.parent(above)) and not filesystem.exists(above):
+                parents.append(above)
+    for parent in reversed(parents):
+        with contextlib.suppress(errors.PermissionDeniedError):
+            filesystem.create_dirs(parent)
+    filesystem.create_dirs(uri)
 
 
 def remove(path: Path) -> None:

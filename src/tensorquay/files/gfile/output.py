@@ -34,9 +34,8 @@ class Stream:
             if self._writer.closed:
                 raise errors.AbortedError(f"{self._uri} was not written: an earlier flush failed")
             self._writer.close()
-            self._writer = (
-                None  # only now: after a failure, nothing may be appended to the old file
-            )
+            # Only now: after a failure, nothing may be appended to the old file.
+            self._writer = None
 
     def abort(self) -> None:
         if self._writer:

@@ -102,8 +102,8 @@ class LocalFileSystem(FileSystem):
             if _same_file(source, target):
                 return
             mode = os.stat(path_of(source)).st_mode & 0o777
-            options = WriteOptions(size=reader.size, durable=self._durable_copies)
-            with open_writer(target, options, mode) as writer:
+            options = WriteOptions(size=reader.size, durable=self._durable_copies, mode=mode)
+            with open_writer(target, options) as writer:
                 copy_bytes(reader, writer, self.capabilities.request_size)
 
     def rename_file(self, source: str, target: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import stat
 import time
@@ -35,7 +36,7 @@ class LocalReader(RandomAccessFile):
             raise errors.FailedPreconditionError(
                 f"cannot read {uri}: a pipe or a device has no positions; copy it to a file first"
             )
-        if not status.st_size:
+        if status.st_size in (0, mmap.PAGESIZE) and not status.st_blocks:
             with system.reporting("read", uri):
                 status = self._snapshot_if_generated(status)
         self._options = options
@@ -44,9 +45,9 @@ class LocalReader(RandomAccessFile):
         super().__init__(uri, status.st_size, version)
 
     def _snapshot_if_generated(self, status: os.stat_result) -> os.stat_result:
-        """Files like those in /proc claim to be empty, and make up their content when read."""
+        """Files in /proc and /sys claim no bytes, or a page, and make up their content."""
         data = os.read(self._descriptor, 1 << 16)
-        if not data or os.fstat(self._descriptor).st_size:
+        if len(data) == status.st_size or os.fstat(self._descriptor).st_size != status.st_size:
             return status
         import tempfile
 

@@ -19,8 +19,8 @@ _WRITEBACK_STEP = 8 << 20  # large enough for full-size disk requests
 _PREALLOCATE_FROM = 1 << 20  # below this the extra call costs more than it saves
 
 
-def open_writer(uri: str, options: WriteOptions, mode: int = 0o666) -> WritableFile:
-    """The writer that suits whatever is at `uri` now. A new file gets `mode`, less the umask."""
+def open_writer(uri: str, options: WriteOptions) -> WritableFile:
+    """The writer that suits whatever is at `uri` now."""
     path = system.path_of(uri)
     with system.reporting("write", uri):
         try:
@@ -37,7 +37,7 @@ def open_writer(uri: str, options: WriteOptions, mode: int = 0o666) -> WritableF
             return DirectWriter(uri, os.O_APPEND if stat.S_ISREG(existing.st_mode) else 0)
         if existing and not os.access(path, os.W_OK):  # a rename would ignore the file's mode
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-        return _StagedWriter(uri, options, os.path.realpath(path), existing, mode)
+        return _StagedWriter(uri, options, os.path.realpath(path), existing)
 
 
 def _names_a_descriptor(path: str) -> bool:
@@ -96,7 +96,7 @@ class _StagedWriter(_DescriptorWriter):
     """Writes beside the target, into a nameless file if it can, and renames on close."""
 
     def __init__(
-        self, uri: str, options: WriteOptions, path: str, existing: os.stat_result | None, mode: int
+        self, uri: str, options: WriteOptions, path: str, existing: os.stat_result | None
     ) -> None:
         self._path = path
         self._directory, name = os.path.split(path)
@@ -104,7 +104,7 @@ class _StagedWriter(_DescriptorWriter):
         self._length = options.head
         self._written_back = 0
         # A private file's new content must not be readable by others, even briefly.
-        mode = stat.S_IMODE(existing.st_mode) if existing else mode
+        mode = stat.S_IMODE(existing.st_mode) if existing else options.mode
         descriptor = system.open_nameless(self._directory, mode)
         self._nameless = descriptor is not None
         if descriptor is None:
