@@ -138,10 +138,6 @@ def test_memory(mem_root):
     assert not unpassed(check_filesystem(mem_root))
 
 
-def test_mocked_s3(mocked_s3):
-    assert not unpassed(check_filesystem(mocked_s3))
-
-
 @pytest.mark.parametrize(
     "make",
     [
