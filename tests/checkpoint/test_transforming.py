@@ -17,6 +17,7 @@ from tensorquay.runtime import ops, tensor
 from tensorquay.runtime.dispatch import node_of
 from tensorquay.runtime.streaming import planning
 from tensorquay.runtime.streaming.pipeline import Pipeline
+from tensorquay.runtime.tensors import apply
 from tensorquay.testing import FaultyFileSystem
 
 MIB = 1 << 20
@@ -129,6 +130,15 @@ def test_what_cannot_fit_is_refused_by_name_before_any_data_moves(source, out, f
         tq.transform(fn, [source], out, memory=memory)
     assert reader.read("tensors.bytes") == 0
     assert not tq.gfile.exists(out)
+
+
+def test_an_operation_with_no_window_rule_is_made_once_or_refused(source, out):
+    def padded(a):
+        return {"y": apply("scatter", a["w"], start=(1, 0), step=(1, 1), shape=(4097, 1024))}
+
+    assert explain(padded, source, out).bytes_read == W.nbytes
+    with pytest.raises(errors.ResourceExhaustedError, match="scatter"):
+        explain(padded, source, out, memory="16MiB")
 
 
 def test_explain_moves_nothing_and_its_figures_are_what_happens(source, out):

@@ -29,6 +29,13 @@ def test_a_function_is_traced_once_for_each_signature():
     assert traces == [2, 3, 3]
 
 
+def test_a_function_outlives_the_context_that_first_traced_it():
+    double = function(lambda x: x * 2)
+    with Context():
+        double(X)
+    assert double(X).tolist() == (X * 2).tolist()
+
+
 def test_the_engine_is_chosen_by_name():
     def sign(x):
         return 1 if x.sum() > 0 else -1

@@ -119,7 +119,7 @@ class Function:
         return Context.current().optimize(self.graph(*args, **kwargs))
 
     def _trace(self, leaves: Sequence[Any], form: nests.Form) -> _Traced:
-        key = form, tuple(map(_key, leaves))
+        key = Context.current(), form, tuple(map(_key, leaves))  # constants die with a context
         with self._lock:
             if key not in self._traces:
                 self._traces[key] = self._record(leaves, form)

@@ -242,8 +242,10 @@ class _Cutter:
             # Staging has a fixed size, so a very small budget cannot leave room for all of it.
             if cost + min(windows.read_scratch(steps), room // 2) > room:
                 continue
-            if fitting and cost > 0.75 * fitting[-1][1] and cost > room // _IN_FLIGHT:
-                break  # halving no longer helps
+            if fitting:
+                shrinkage = math.prod(tile) / math.prod(fitting[-1][0])
+                if cost > fitting[-1][1] * (1 + shrinkage) / 2:
+                    break  # most of the cost is fixed, so more windows would only repeat it
             fitting.append((tile, cost))
             if all(step.held or step.nbytes <= CHUNK_SIZE for step in steps):
                 break  # smaller windows would each fetch a whole checksum chunk
