@@ -8,6 +8,7 @@ from tensorquay.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from tensorquay import cache, errors, filesystems, metrics, runtime, testing
+    from tensorquay.checkpoint.collective.marks import PerRank
     from tensorquay.checkpoint.loading import load
     from tensorquay.checkpoint.manager import CheckpointManager
     from tensorquay.checkpoint.opening import open_tensors
@@ -23,6 +24,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CheckpointManager",
+    "PerRank",
     "cache",
     "errors",
     "filesystems",
@@ -45,6 +47,7 @@ if not TYPE_CHECKING:
     __getattr__, __dir__ = lazy_exports(
         __name__,
         CheckpointManager="checkpoint.manager",
+        PerRank="checkpoint.collective.marks",
         cache="cache",
         errors="errors",
         filesystems="filesystems",

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from tensorquay import errors
+from tensorquay.checkpoint.collective.marks import RankView, has_marks
 from tensorquay.checkpoint.matching import Match, match_into
 from tensorquay.checkpoint.placement import Placement, fill_tensors
 from tensorquay.filesystems import uris
@@ -49,6 +50,33 @@ def load(
         NotFoundError: There is no checkpoint at `uri`.
         DataLossError: It is truncated or altered.
     """
+    return load_as(
+        None,
+        uri,
+        keys=keys,
+        framework=framework,
+        device=device,
+        into=into,
+        strict=strict,
+        verify=verify,
+        progress=progress,
+    )
+
+
+def load_as(
+    rank: tuple[int, int] | None,
+    uri: uris.UriLike,
+    /,
+    *,
+    keys: Keys | None = None,
+    framework: str | None = None,
+    device: Any = None,
+    into: Any = None,
+    strict: bool = True,
+    verify: bool = True,
+    progress: bool = False,
+) -> Any:
+    """`load`, with the `PerRank` values of one `rank`: its number, and how many ranks there are."""
     uri = uris.as_uri(uri)
     placement = Placement(framework, device)
     if keys is None or callable(keys):
@@ -56,6 +84,17 @@ def load(
     else:
         keys = _literal_names(keys)
         wanted = set(keys).__contains__
+
+    def read(catalog: Catalog, into: Any) -> Any:
+        names = select_names(catalog, keys)
+        tensors = catalog.select(names)
+        match = Match() if into is None else match_into(catalog, tensors, into, strict, wanted)
+        total = sum(tensor.nbytes for tensor in tensors) if progress else None
+        with progress_bar(f"Loading {uris.basename(uri)}", total, show=progress) as advance:
+            planner = Planner(verify, advance)
+            values = fill_tensors(catalog, tensors, match.targets, placement, planner)
+            planner.finish(thorough=keys is None)
+        return match.assemble(catalog, values)
 
     def attempt() -> Any:
         with open_catalog(uri, verify=verify) as catalog:
@@ -65,15 +104,10 @@ def load(
                     "tensorquay runs no code from a file. To load the tensors without that, "
                     "pass keys=lambda name: True, or use open_tensors"
                 )
-            names = select_names(catalog, keys)
-            tensors = catalog.select(names)
-            match = Match() if into is None else match_into(catalog, tensors, into, strict, wanted)
-            total = sum(tensor.nbytes for tensor in tensors) if progress else None
-            with progress_bar(f"Loading {uris.basename(uri)}", total, show=progress) as advance:
-                planner = Planner(verify, advance)
-                values = fill_tensors(catalog, tensors, match.targets, placement, planner)
-                planner.finish(thorough=keys is None)
-            return match.assemble(catalog, values)
+            if rank and catalog.structure and has_marks(catalog.structure.tree):
+                view = RankView(catalog, *rank)
+                return view.restore(into, lambda into: read(view, into))
+            return read(catalog, into)
 
     for _ in range(_ATTEMPTS - 1):
         with contextlib.suppress(errors.AbortedError):

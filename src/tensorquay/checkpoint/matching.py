@@ -117,7 +117,7 @@ def match_into(
             f"{catalog.uri} does not match `into`. {details}. strict=False fills what does match"
         )
     if mismatched:
-        warnings.warn(f"not filled from {catalog.uri}: {problems['different']}", stacklevel=4)
+        warnings.warn(f"not filled from {catalog.uri}: {problems['different']}", stacklevel=6)
     return Match(targets, into, merge=bool(wanted or spare or not strict), spare=spare)
 
 

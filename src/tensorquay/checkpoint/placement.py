@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorquay import errors
+from tensorquay.checkpoint.collective.resharding import Sharded, companions, read_sharded
 from tensorquay.checkpoint.staging import Staged, read_staged
 from tensorquay.formats.description import Catalog, StoredTensor
 from tensorquay.formats.dtypes import DType
 from tensorquay.formats.planner import Planner, Read
 from tensorquay.frameworks import Adapter, adapter_for, adapter_named, is_installed
+from tensorquay.frameworks.layouts import ShardedAdapter
 from tensorquay.text import quote
 
 _COMPARISON_SIZE = 16 << 20  # of each of two tensors that are compared
@@ -51,11 +53,14 @@ def fill_tensors(
     planner: Planner,
 ) -> dict[str, Any]:
     """Reads `tensors` into their `targets`, or into new arrays. Returns them all by name."""
+    if 0 < len(targets) < len(tensors) and placement.framework in (None, "torch"):
+        targets = {**targets, **companions(tensors, targets, catalog.ties)}
     places = placement.choose({t.framework for t in tensors if t.name not in targets})
     repeats = _repeats(catalog, tensors, targets)
     values: dict[str, Any] = dict.fromkeys([tensor.name for tensor in tensors])
     reads: list[Read] = []
     staged: list[Staged] = []
+    sharded: list[Sharded] = []
     written: list[tuple[Adapter, Any]] = []
     fresh: list[StoredTensor] = []
     direct: dict[tuple[str, DType], bool] = {}
@@ -68,7 +73,9 @@ def fill_tensors(
                 target = values[name] = targets[name]
                 adapter = adapter_for(target)
                 assert adapter
-                if (memory := adapter.destination(target)) is None:
+                if isinstance(adapter, ShardedAdapter) and adapter.is_sharded(target):
+                    sharded.append((tensor, adapter, target))
+                elif (memory := adapter.destination(target)) is None:
                     staged.append(Staged(tensor, adapter, None, target))
                 else:
                     reads.append(Read(tensor, memory))
@@ -92,6 +99,7 @@ def fill_tensors(
     for adapter, target in written:
         adapter.filled(target)
     values.update(read_staged(staged, planner))
+    values.update(read_sharded(sharded, planner))
     for name, first in repeats.items():
         own = name in targets and targets[first] is values[first]  # filled in place, not replaced
         values[name] = targets[name] if own else values[first]

@@ -5,6 +5,19 @@ since a program that has one has imported it already.
 """
 
 from tensorquay.frameworks.adapter import Adapter
-from tensorquay.frameworks.selection import FRAMEWORKS, adapter_for, adapter_named, is_installed
+from tensorquay.frameworks.selection import (
+    FRAMEWORKS,
+    adapter_for,
+    adapter_named,
+    is_installed,
+    sharded_adapter_for,
+)
 
-__all__ = ["FRAMEWORKS", "Adapter", "adapter_for", "adapter_named", "is_installed"]
+__all__ = [
+    "FRAMEWORKS",
+    "Adapter",
+    "adapter_for",
+    "adapter_named",
+    "is_installed",
+    "sharded_adapter_for",
+]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,14 +10,15 @@ import numpy as np
 
 from tensorquay import errors
 from tensorquay.formats.contents import OutgoingTensor
+from tensorquay.formats.directory.pieces import Box
 from tensorquay.formats.dtypes import Array, DType, Shape
-from tensorquay.frameworks.adapter import Adapter
+from tensorquay.frameworks.layouts import Places, ShardedAdapter
 from tensorquay.text import quote
 
 _KEY = "jax.key."  # then the generator's name; the key's data is stored as uint32
 
 
-class JaxAdapter(Adapter):
+class JaxAdapter(ShardedAdapter):
     name = "jax"
     mutable = False
 
@@ -32,14 +34,45 @@ class JaxAdapter(Adapter):
         dtype, shape = self.describe(value)
         if not (value.is_fully_addressable or value.is_fully_replicated):
             raise errors.InvalidArgumentError(
-                "other processes hold part of it; save it with a CheckpointManager"
+                "other processes hold part of it; "
+                "save it from every process with a collective CheckpointManager"
             )
-        kind = f"{_KEY}{jax.random.key_impl(value)}" if _is_key(value) else self.name
         data = _data(value)
-        if len(data.devices()) == 1 and next(iter(data.devices())).platform == "cpu":
-            return OutgoingTensor(name, dtype, shape, np.asarray(data), kind)
-        # JAX keeps the host copy for as long as the array lives, so convert a passing copy.
-        return OutgoingTensor(name, dtype, shape, lambda: [np.asarray(data.copy())], kind)
+        if not data.is_fully_addressable:  # copying it would take every process
+            data = data.addressable_data(0)
+        return OutgoingTensor(name, dtype, shape, _host_data(data), self.kind(value))
+
+    def is_sharded(self, value: Any) -> bool:
+        if isinstance(value, jax.core.Tracer) or value.is_deleted():
+            return False  # `describe` says what is wrong
+        return len(value.sharding.device_set) > 1 or not value.is_fully_addressable
+
+    def kind(self, value: Any) -> str:
+        return f"{_KEY}{jax.random.key_impl(value)}" if _is_key(value) else self.name
+
+    def parts(self, value: Any) -> list[tuple[Box, OutgoingTensor]]:
+        dtype, shape = self.describe(value)
+        held = {_box(shard.index, shape): shard.data for shard in _data(value).addressable_shards}
+        return [
+            (box, OutgoingTensor("", dtype, box.shape, _host_data(data)))
+            for box, data in held.items()
+            if all(box.shape)
+        ]
+
+    def places(self, value: Any) -> Places:
+        dtype, _ = self.describe(value)
+        boxes = dict.fromkeys(_local_boxes(value).values())
+        return [(box, np.empty(box.shape, dtype)) for box in boxes]
+
+    def assemble(self, value: Any, places: Places) -> Any:
+        arrays, like = dict(places), _data(value)
+        local = [jax.device_put(arrays[box], device) for device, box in _local_boxes(value).items()]
+        data = jax.make_array_from_single_device_arrays(
+            like.shape, like.sharding, local, dtype=like.dtype
+        )
+        if _is_key(value):
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
+        return data
 
     def check(self, dtype: DType, device: Any = None) -> None:
         if dtype.kind in "OSU":
@@ -73,6 +106,25 @@ def _is_key(value: Any) -> bool:
 
 def _data(value: Any) -> Any:
     return jax.random.key_data(value) if _is_key(value) else value
+
+
+def _host_data(data: Any) -> Array | Callable[[], list[Array]]:
+    if len(data.devices()) == 1 and next(iter(data.devices())).platform == "cpu":
+        return np.asarray(data)
+    # JAX keeps the host copy for as long as the array lives, so convert a passing copy.
+    return lambda: [np.asarray(data.copy())]
+
+
+def _local_boxes(value: Any) -> dict[Any, Box]:
+    """The box that each device of this process holds."""
+    data = _data(value)
+    indexes = data.sharding.addressable_devices_indices_map(data.shape)
+    return {device: _box(index, data.shape) for device, index in indexes.items()}
+
+
+def _box(index: tuple[slice, ...], shape: Shape) -> Box:
+    axes = [range(length)[part] for part, length in zip(index, shape, strict=True)]
+    return Box(tuple(axis.start for axis in axes), tuple(map(len, axes)))
 
 
 def _placement(device: Any) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 
 from tensorquay import errors
 from tensorquay.frameworks.adapter import Adapter
+from tensorquay.frameworks.layouts import ShardedAdapter
 from tensorquay.frameworks.numpy_arrays import NumpyAdapter, StreamedAdapter
 
 FRAMEWORKS = ("numpy", "torch", "jax")
@@ -28,8 +29,26 @@ def adapter_for(value: Any) -> Adapter | None:
     for name, (_, class_name) in _OPTIONAL.items():
         kind = getattr(sys.modules.get(name), class_name, None)
         if kind and isinstance(value, kind):
-            return adapter_named(name)
-    return _STREAMED if hasattr(type(value), "__tensorquay_blocks__") else None
+            return adapter_named(name) if type(value) is kind else _for_subclass(name, type(value))
+    if hasattr(type(value), "__tensorquay_blocks__"):
+        return _STREAMED
+    own: Adapter | None = getattr(type(value), "__tensorquay_adapter__", None)
+    return own
+
+
+def sharded_adapter_for(value: Any) -> ShardedAdapter | None:
+    """The adapter of `value`, if that is spread over devices or processes."""
+    adapter = adapter_for(value)
+    return adapter if isinstance(adapter, ShardedAdapter) and adapter.is_sharded(value) else None
+
+
+@functools.lru_cache(maxsize=64)
+def _for_subclass(framework: str, kind: type) -> Adapter:
+    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    if dtensor and issubclass(kind, dtensor):
+        adapter: Adapter = importlib.import_module(f"{__package__}.torch_shards").ADAPTER
+        return adapter
+    return adapter_named(framework)
 
 
 @functools.cache

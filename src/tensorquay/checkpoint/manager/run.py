@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, Self
 
 from tensorquay import errors
-from tensorquay.checkpoint.loading import load
+from tensorquay.checkpoint.collective.restoring import load_together, require_same_step
+from tensorquay.checkpoint.collective.shares import Share, share_of
+from tensorquay.checkpoint.collective.writing import Commit, write_together
+from tensorquay.checkpoint.loading import load_as
 from tensorquay.checkpoint.manager import collection
 from tensorquay.checkpoint.manager.arguments import plain_metrics, seconds, whole_number
 from tensorquay.checkpoint.manager.background import BackgroundSaves
@@ -25,7 +29,13 @@ from tensorquay.filesystems import uris
 from tensorquay.formats.contents import Contents, SaveOptions
 from tensorquay.formats.directory.index import StepRecord
 from tensorquay.formats.safetensors.writing import check
+from tensorquay.frameworks.ranks import DEFAULT_TIMEOUT, Meeting, Ranks, current_ranks
 from tensorquay.plugins.registry import get_filesystem
+
+_ADVICE = (
+    "With a process group up, every rank must make this call, with the same URI and step. "
+    "To use one rank alone, open the manager with collective=False; to wait longer, raise timeout="
+)
 
 
 class CheckpointManager:
@@ -33,6 +43,7 @@ class CheckpointManager:
 
     A step is visible once it is committed, and older ones are removed only after that. Opening a
     manager touches nothing. One thread at a time may save; any may query, even after `close`.
+    In a job of torch.distributed or jax.distributed, every rank calls `save` with its own state.
     """
 
     def __init__(
@@ -49,6 +60,8 @@ class CheckpointManager:
         max_in_flight: int = 1,
         lease: float | timedelta = 300.0,
         clock: Clock = time.time,
+        collective: bool | Ranks = True,
+        timeout: float | timedelta = DEFAULT_TIMEOUT,
     ) -> None:
         """With no `keep_` option every step is kept; with any, their union and the latest step.
 
@@ -61,6 +74,8 @@ class CheckpointManager:
             max_in_flight: Background saves at once. Each holds a copy of the state in memory.
             lease: Seconds for which a save that has gone silent is still safe from `collect`.
             clock: Gives the time, in seconds since 1970.
+            collective: If false, this process works alone, though a process group is up.
+            timeout: Seconds for which a rank waits for the others to arrive, or to finish writing.
         """
         self.uri = _anchored(uris.as_uri(uri))
         self.restored_step: int | None = None
@@ -71,6 +86,10 @@ class CheckpointManager:
         self._term = seconds(lease, "lease")
         if not self._term:
             raise errors.InvalidArgumentError("lease must be longer than zero seconds")
+        self._timeout = seconds(timeout, "timeout")
+        if not self._timeout:
+            raise errors.InvalidArgumentError("timeout must be longer than zero seconds")
+        self._collective = collective
         self._clock = clock
         self._steps = Steps(get_filesystem(self.uri), self.uri)
         self._last_queued: int | None = None
@@ -105,23 +124,33 @@ class CheckpointManager:
         """
         if self._closed:
             raise errors.ClosedError(f"cannot save to {self.uri}: the manager is closed")
-        self._background.check()
-        now = float(self._clock())
-        record = StepRecord(whole_number(step, "step", 0), now, plain_metrics(metrics))
-        self._warn_if_unranked(record.metrics)
-        contents = contents_of(state, metadata)
-        check(contents)
-        if not background:
-            self.wait()
-            self._write(record, rollback, contents)
-        else:
-            # A step that follows our own last one is checked in the background, and only there.
-            if not rollback and (self._last_queued is None or record.number <= self._last_queued):
+        number = whole_number(step, "step", 0)
+        ranks = current_ranks(self._collective)
+        meeting = ranks and self._meet(ranks, f"save step {number} of")
+        with meeting or contextlib.nullcontext():  # so that the others hear why we are not coming
+            self._background.check()
+            record = StepRecord(number, float(self._clock()), plain_metrics(metrics))
+            self._warn_if_unranked(record.metrics)
+            write: Callable[[Contents], None]
+            if meeting:
+                share = share_of(state, meeting.rank, metadata)
+                # A background save must hold its snapshot alone, and not the state's own tensors.
+                contents, share = share.contents, replace(share, contents=Contents(()))
+                write = functools.partial(self._write_together, meeting, share, record, rollback)
+            else:
+                contents = contents_of(state, metadata)
+                write = functools.partial(self._write, record, rollback)
+            check(contents)
+            if not background:
                 self.wait()
-                self._require_newest(record.number)
-            write = functools.partial(self._write, record, rollback)
-            self._background.submit(self._steps.directory(record.number), contents, write)
-        self._last_queued = record.number
+                write(contents)
+            else:
+                # A step that follows our own last one is checked in the background, and only there.
+                if not rollback and (self._last_queued is None or number <= self._last_queued):
+                    self.wait()
+                    self._require_newest(number)
+                self._background.submit(self._steps.directory(number), contents, write)
+        self._last_queued = number
 
     def restore(
         self, step: int | None = None, *, fallback: bool = False, **load_options: Any
@@ -131,6 +160,7 @@ class CheckpointManager:
         Args:
             fallback: If the step is damaged, warn and try the one before. `restored_step` says
                 which was returned. Later saves pass over a step found damaged, or replace it.
+                Every rank must make this call, since only one may meet the damage.
             load_options: As for `tq.load`.
 
         Raises:
@@ -139,12 +169,17 @@ class CheckpointManager:
         """
         wanted = None if step is None else whole_number(step, "step", 0)
         self._background.drain()
+        ranks = current_ranks(self._collective)
         current = self._steps.latest() if wanted is None else wanted
         if current is None:
             raise errors.NotFoundError(f"cannot restore {self.uri}: it has no committed step")
         while True:
             try:
-                state = self._load(current, load_options)
+                load = functools.partial(self._load, current, ranks, load_options)
+                if ranks and fallback:
+                    state = load_together(self._meet(ranks, "restore"), current, load)
+                else:
+                    state = load()
             except errors.DataLossError as damage:
                 self._steps.unrestorable[current] = str(damage)
                 earlier = [n for n in self._steps.committed() if n < current] if fallback else []
@@ -166,6 +201,8 @@ class CheckpointManager:
                     raise
                 current = latest
             else:
+                if ranks and wanted is None:
+                    require_same_step(ranks, self._topic, current)
                 self.restored_step = current
                 return state
 
@@ -232,6 +269,22 @@ class CheckpointManager:
         return f"CheckpointManager({self.uri!r})"
 
     def _write(self, record: StepRecord, rollback: bool, contents: Contents) -> None:
+        uri = self._steps.directory(record.number)
+        with self._claimed(record, rollback) as commit:
+            commit(write_part(self._steps.filesystem, uri, contents, self._options))
+
+    def _write_together(
+        self, meeting: Meeting, share: Share, record: StepRecord, rollback: bool, contents: Contents
+    ) -> None:
+        uri, share = self._steps.directory(record.number), replace(share, contents=contents)
+        claim = functools.partial(self._claimed, record, rollback)
+        write_together(meeting, self._steps.filesystem, uri, share, self._options, claim)
+        if meeting.rank:
+            self._note_written(record.number)
+
+    @contextlib.contextmanager
+    def _claimed(self, record: StepRecord, rollback: bool) -> Iterator[Commit]:
+        """Holds a step while its shards are written and committed, and then applies retention."""
         step, filesystem = record.number, self._steps.filesystem
         uri = self._steps.directory(step)
 
@@ -242,12 +295,21 @@ class CheckpointManager:
         in_order()
         options = replace(self._options, overwrite=rollback or step in self._passed_over)
         with Claim(filesystem, uri, options, self._term, self._clock) as claim:
-            part = write_part(filesystem, uri, contents, options)
             # Again, since a rival's copy of this step may have come and gone in the meantime.
-            claim.commit(replace(part, step=record), in_order)
+            yield lambda index: claim.commit(replace(index, step=record), in_order)
+        self._note_written(step)
+        self._retain(step, rollback)
+
+    def _note_written(self, step: int) -> None:
         self._steps.forget(step)
         self._passed_over.discard(step)
-        self._retain(step, rollback)
+
+    @property
+    def _topic(self) -> str:
+        return self.uri.rstrip("/")
+
+    def _meet(self, ranks: Ranks, occasion: str) -> Meeting:
+        return ranks.meet(self._topic, occasion, self._timeout, _ADVICE)
 
     def _retain(self, saved: int, rollback: bool) -> None:
         """Removes what the commit of `saved` has made unnecessary."""
@@ -261,7 +323,7 @@ class CheckpointManager:
             warnings.warn(
                 f"step {saved} of {self.uri} was saved, but older ones remain: {error}",
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=6,
             )
 
     def _remove(self, step: int) -> None:
@@ -284,10 +346,11 @@ class CheckpointManager:
                 f"Resume with restore(), or pass rollback=True to remove the steps after {step}"
             )
 
-    def _load(self, step: int, options: Mapping[str, Any]) -> Any:
+    def _load(self, step: int, ranks: Ranks | None, options: Mapping[str, Any]) -> Any:
         if not self._steps.is_committed(step):
             raise self._no_such_step(step)
-        return load(self._steps.directory(step), **options)
+        rank = (ranks.rank, ranks.size) if ranks else (0, 1)
+        return load_as(rank, self._steps.directory(step), **options)
 
     def _no_such_step(self, step: int) -> errors.Error:
         return errors.NotFoundError(f"{self.uri} has no committed step {step}")

@@ -13,6 +13,7 @@ from tensorquay import errors
 from tensorquay.filesystems import FileSystem, RandomAccessFile, uris
 from tensorquay.formats import strict_json, structure_json
 from tensorquay.formats.description import HEAD_OPTIONS
+from tensorquay.formats.directory import pieces
 from tensorquay.formats.safetensors import records
 from tensorquay.formats.safetensors.writing import Written
 from tensorquay.formats.structure import Structure
@@ -48,6 +49,8 @@ class Index:
     structure: Structure | None = None
     ties: Mapping[str, str] = field(default_factory=dict)
     step: StepRecord | None = None
+    split: Mapping[str, pieces.Split] = field(default_factory=dict)
+    """The tensors that are stored in pieces. `weight_map` gives `pieces.IN_PIECES` for them."""
 
 
 def shard_name(token: str, number: int, count: int) -> str:
@@ -74,6 +77,8 @@ def encode(index: Index) -> bytes:
         ours["structure"] = structure_json.encode(index.structure)
     if index.ties:
         ours["ties"] = index.ties
+    if index.split:
+        ours["pieces"] = pieces.encode(index.split, ours["shards"])
     if step := index.step:
         # JSON has no NaN or infinity, and strict parsers must be able to read this.
         metrics = {name: x if math.isfinite(x) else str(x) for name, x in step.metrics.items()}
@@ -155,10 +160,14 @@ def _interpret(uri: str, document: Any) -> Index:
             structure_json.decode(ours["structure"]) if "structure" in ours else None,
             records.string_map(ours.get("ties", {})),
             _step_record(ours["step"]) if "step" in ours else None,
+            pieces.decode(ours["pieces"], ours["shards"]) if "pieces" in ours else {},
         )
     except (KeyError, TypeError, AttributeError, OverflowError) as cause:
         raise ValueError(f"its tensorquay record is malformed ({quote(cause)})") from None
-    if unknown := set(weight_map.values()) - ours["shards"].keys():
+    if stray := [name for name in index.split if weight_map.get(name) != pieces.IN_PIECES]:
+        raise ValueError(f"its weight_map and its pieces disagree about {quote(stray[0])}")
+    whole = {path for name, path in weight_map.items() if name not in index.split}
+    if unknown := whole - ours["shards"].keys():
         raise ValueError(f"its record lacks the shard {quote(min(unknown))}")
     records.check_names(weight_map, index.structure, index.ties)
     return index

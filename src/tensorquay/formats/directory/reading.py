@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from tensorquay import errors
 from tensorquay.filesystems import FileSystem, RandomAccessFile, uris
 from tensorquay.formats.description import HEAD_OPTIONS, Catalog, Source, StoredTensor
 from tensorquay.formats.directory.index import Index
+from tensorquay.formats.directory.pieces import LazyPieces
 from tensorquay.text import listing
 from tensorquay.threads import parallel_map
 
@@ -56,11 +57,16 @@ class ShardedCatalog(Catalog):
     def select(self, names: Collection[str]) -> list[StoredTensor]:
         self._require(names)
         wanted: dict[str, list[str]] = {}
+        found: dict[str, StoredTensor] = {}
         for name in names:
             stored = self._stored_as[name]
-            wanted.setdefault(self.index.weight_map[stored], []).append(stored)
+            if split := self.index.split.get(stored):
+                dtype, framework, layout = split
+                pieces = LazyPieces(stored, split, self._open_shards)
+                found[stored] = StoredTensor(stored, dtype, layout.shape, pieces, framework)
+            else:
+                wanted.setdefault(self.index.weight_map[stored], []).append(stored)
         self._open_shards(wanted)
-        found: dict[str, StoredTensor] = {}
         for path, stored_names in wanted.items():
             shard = self._shards[path]
             if absent := [name for name in stored_names if name not in shard.names]:
@@ -78,13 +84,14 @@ class ShardedCatalog(Catalog):
         for shard in list(self._shards.values()):
             shard.close()
 
-    def _open_shards(self, paths: Collection[str]) -> None:
+    def _open_shards(self, paths: Collection[str]) -> Mapping[str, Catalog]:
         # A forked child must not wait for a lock that one of its parent's threads held.
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             if self._closed:
                 raise errors.ClosedError(f"cannot read {self.uri}: it is closed")
             unopened = [path for path in paths if path not in self._shards]
             parallel_map(self._open_shard, unopened, self._filesystem.capabilities.concurrency)
+        return self._shards
 
     def _open_shard(self, path: str) -> None:
         filesystem = self._filesystem

@@ -1,0 +1,114 @@
+"""A job whose ranks are threads, and NumPy arrays that are sharded over them."""
+
+import threading
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorquay.formats.contents import OutgoingTensor
+from tensorquay.formats.directory.pieces import Box
+from tensorquay.frameworks.layouts import ShardedAdapter
+from tensorquay.frameworks.ranks import Ranks
+
+
+class Job:
+    """`size` ranks and their store. `traffic` counts the messages that are put, and their bytes."""
+
+    def __init__(self, size):
+        self.values = {}
+        self.traffic = Counter()
+        self.arrivals = defaultdict(threading.Event)
+        self.lock = threading.Lock()
+        self.ranks = [_ThreadRanks(self, rank, size) for rank in range(size)]
+
+    def outcomes(self, program):
+        """What ``program(ranks)`` returns or raises on each rank."""
+        outcomes = [None] * len(self.ranks)
+
+        def run(ranks):
+            try:
+                outcomes[ranks.rank] = program(ranks)
+            except BaseException as failure:
+                outcomes[ranks.rank] = failure
+
+        threads = [threading.Thread(target=run, args=(r,), daemon=True) for r in self.ranks]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        return outcomes
+
+    def run(self, program):
+        """As `outcomes`, but the first failure is raised."""
+        outcomes = self.outcomes(program)
+        for outcome in outcomes:
+            if isinstance(outcome, BaseException):
+                raise outcome
+        return outcomes
+
+
+class _ThreadRanks(Ranks):
+    def __init__(self, job, rank, size):
+        super().__init__(rank, size)
+        self._job = job
+
+    def put(self, key, value):
+        with self._job.lock:
+            self._job.values[key] = value
+            self._job.traffic.update(messages=1, bytes=len(value))
+            self._job.arrivals[key].set()
+
+    def get(self, key):
+        return self._job.values.get(key)
+
+    def delete(self, key):
+        with self._job.lock:
+            self._job.values.pop(key, None)
+            self._job.arrivals.pop(key, None)
+
+    def pause(self, key, seconds):
+        with self._job.lock:
+            arrival = self._job.arrivals[key]
+        arrival.wait(seconds and 0.25)  # the event ends it at once, so there is no need to poll
+
+
+class _Adapter(ShardedAdapter):
+    name = "numpy"
+
+    def kind(self, value):
+        return self.name
+
+    def describe(self, value):
+        return value.local.dtype, value.shape
+
+    def parts(self, value):
+        places = self.places(value)
+        return [(box, OutgoingTensor("", part.dtype, part.shape, part)) for box, part in places]
+
+    def places(self, value):
+        return [(Box(value.start, value.local.shape), value.local)] if value.local.size else []
+
+    def outgoing(self, *arguments):
+        raise NotImplementedError
+
+    wrap = assign = outgoing
+
+
+@dataclass(eq=False)
+class Shard:
+    """One box of an array of `shape`."""
+
+    __tensorquay_adapter__ = _Adapter()
+
+    local: np.ndarray
+    start: tuple
+    shape: tuple
+
+
+def shard(array, index, count, axis=0):
+    """A copy of one of `count` chunks of `array`. The last ones may be short or empty."""
+    size = -(-array.shape[axis] // count)
+    local = array[(slice(None),) * axis + (slice(index * size, (index + 1) * size),)]
+    start = tuple(index * size * (n == axis) for n in range(array.ndim))
+    return Shard(local.copy(), start, array.shape)

@@ -1,0 +1,153 @@
+"""Writing one checkpoint directory from every rank.
+
+1. Each rank offers the boxes that it holds. Rank 0 claims the directory and picks their writers.
+2. Each writes its shards and reports them. Rank 0 compares the replicas' checksums, and commits.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+from tensorquay import errors
+from tensorquay.checkpoint.collective.coordination import (
+    MARK_ADVICE,
+    Coordinator,
+    shards_of,
+    tabulate,
+)
+from tensorquay.checkpoint.collective.shares import Share, differences
+from tensorquay.checksums import CRC32C
+from tensorquay.filesystems import FileSystem
+from tensorquay.formats.contents import Contents, SaveOptions
+from tensorquay.formats.directory import writing as directories
+from tensorquay.formats.directory.index import Index
+from tensorquay.formats.safetensors import records
+from tensorquay.frameworks.ranks import Meeting
+from tensorquay.text import summary
+
+Commit = Callable[[Index], None]
+
+
+def write_together(
+    meeting: Meeting,
+    filesystem: FileSystem,
+    uri: str,
+    share: Share,
+    options: SaveOptions,
+    claim: Callable[[], AbstractContextManager[Commit]],
+) -> None:
+    """Returns on every rank once the checkpoint is committed, or raises on every rank.
+
+    Only rank 0 calls `claim`. It enters the result before any rank writes, and leaves it before
+    any returns.
+    """
+    coordinator = Coordinator(share)
+    commits: list[Commit] = []
+    with meeting, contextlib.ExitStack() as claimed:
+
+        def plan(offers: list[Any]) -> Sequence[Any]:
+            for rank, offer in enumerate(offers):
+                if offer["digest"] != offers[0]["digest"]:
+                    return [{"dissenter": rank}] * len(offers)
+            orders = coordinator.assign(offers)
+            commits.append(claimed.enter_context(claim()))
+            return orders
+
+        def commit(reports: list[Any]) -> Sequence[Any]:
+            try:
+                index = coordinator.record(reports)
+                _check(index)
+            except BaseException:
+                directories.discard(filesystem, uri, shards_of(reports))
+                raise
+            commits[0](index)
+            claimed.close()
+            return [None] * len(reports)
+
+        orders = meeting.exchange(_offer(share), plan)
+        if "dissenter" in orders:
+            _name_differences(meeting, share, orders["dissenter"])
+        report = _write(filesystem, uri, share, orders, options)
+        try:
+            meeting.exchange(report, commit, last=True)
+        except BaseException:
+            if (
+                meeting.undecided
+            ):  # otherwise a record may name them, and they are rank 0's to judge
+                directories.discard(filesystem, uri, report["shards"])
+                with contextlib.suppress(errors.Error):
+                    directories.remove_if_empty(filesystem, uri)
+            raise
+
+
+def _offer(share: Share) -> dict[str, Any]:
+    return {
+        "digest": share.digest(),
+        "boxes": tabulate(tensor.boxes for tensor in share.common),
+        "ties": share.ties,
+        "bytes": sum(tensor.nbytes for tensor in share.contents.tensors),
+    }
+
+
+def _name_differences(meeting: Meeting, share: Share, dissenter: int) -> None:
+    """Raises on every rank. Outlines are large, so they are sent only when their digests differ."""
+
+    def refuse(outlines: list[Any]) -> Sequence[Any]:
+        found = list(differences(outlines[0], outlines[dissenter], dissenter))
+        raise errors.InvalidArgumentError(f"{summary(found)}. {MARK_ADVICE}")
+
+    meeting.exchange(share.outline() if meeting.rank in (0, dissenter) else None, refuse)
+
+
+def _write(
+    filesystem: FileSystem, uri: str, share: Share, orders: Any, options: SaveOptions
+) -> dict[str, Any]:
+    """Carries out this rank's orders, and returns its report."""
+    pieces = [[tensor.piece(box) for box in tensor.boxes] for tensor in share.common]
+    checksums = _checksums(share.contents, [pieces[number] for number in orders["compare"]])
+    skipped = {name for number in orders["compare"] + orders["omit"] for name in pieces[number]}
+    skipped -= {pieces[number][position] for number, position in orders["write"]}
+    tensors = [tensor for tensor in share.contents.tensors if tensor.name not in skipped]
+    limit = options.max_shard_size or directories.DEFAULT_SHARD_SIZE
+    groups = directories.plan_shards(tensors, limit) if tensors else {}
+    contents = replace(share.contents, ties={})
+    shards = directories.write_shards(filesystem, uri, groups, contents, options)
+    files = {tensor.name: n for n, group in enumerate(groups.values()) for tensor in group}
+    written = (
+        tuple((box, files[name]) for box, name in zip(t.boxes, names, strict=True) if name in files)
+        for t, names in zip(share.common, pieces, strict=True)
+    )
+    return {
+        "shards": shards,
+        "written": tabulate(written),
+        "checksums": checksums,
+        "marked": share.marked,
+        "own": {name: files[name] for name in share.own},
+        "bytes": sum(tensor.nbytes for tensor in tensors),
+    }
+
+
+def _checksums(contents: Contents, groups: Sequence[Sequence[str]]) -> list[list[int]]:
+    tensors = {tensor.name: tensor for tensor in contents.tensors}
+
+    def checksum(name: str) -> int:
+        value = 0
+        for buffer in tensors[name].buffers():
+            value = CRC32C.update(buffer, value)
+        return value
+
+    if groups:
+        contents.announce([name for names in groups for name in names])
+    return [list(map(checksum, names)) for names in groups]
+
+
+def _check(index: Index) -> None:
+    """Refuses a record that could not be read back, as when per-rank names collide."""
+    try:
+        records.check_names(index.weight_map, index.structure, index.ties)
+    except ValueError as cause:
+        raise errors.InvalidArgumentError(f"cannot record the checkpoint: {cause}") from None

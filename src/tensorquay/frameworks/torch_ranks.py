@@ -1,0 +1,57 @@
+"""The ranks of torch.distributed, over the store that its default group was made with."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from tensorquay import errors
+from tensorquay.frameworks.ranks import Ranks
+
+_by_group: weakref.WeakKeyDictionary[Any, TorchRanks] = weakref.WeakKeyDictionary()
+
+
+class TorchRanks(Ranks):
+    def __init__(self, store: Any, rank: int, size: int) -> None:
+        super().__init__(rank, size)
+        # torchrun's store outlives the workers that it restarts.
+        self._store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+        self._pid = os.getpid()
+
+    def put(self, key: str, value: bytes) -> None:
+        self._call(self._store.set, key, value)
+
+    def get(self, key: str) -> bytes | None:
+        # Given a value that no key holds, this reads without waiting; `check` and then `get`
+        # would hang on a key that was deleted in between.
+        value = self._call(self._store.compare_set, key, b"?", b"?")
+        return None if value in (b"?", b"") else bytes(value)
+
+    def delete(self, key: str) -> None:
+        self._call(self._store.delete_key, key)
+
+    def _call(self, operation: Callable[..., Any], *arguments: Any) -> Any:
+        if os.getpid() != self._pid:  # it would share its parent's connection
+            raise errors.UnavailableError("a forked child is not a rank; pass collective=False")
+        try:
+            return operation(*arguments)
+        except RuntimeError as cause:
+            reason = str(cause).partition("\n")[0]
+            raise errors.UnavailableError(
+                f"torch.distributed's store is lost, as when rank 0 has died: {reason}"
+            ) from cause
+
+
+def current() -> Ranks | None:
+    """The default group's ranks, if there are several."""
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+        return None
+    group = dist.group.WORLD
+    if group not in _by_group:
+        store = dist.distributed_c10d._get_default_store()
+        _by_group.setdefault(group, TorchRanks(store, dist.get_rank(), dist.get_world_size()))
+    return _by_group[group]
