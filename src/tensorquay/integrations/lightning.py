@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import copy
 import pathlib
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from tensorquay import errors
@@ -48,7 +51,8 @@ class CheckpointIO(_Base):  # type: ignore[misc]
             )
         state = _with_hyperparameters(checkpoint, _pack)
         try:
-            save(path, state, format="safetensors", durable=self._durable)
+            with _replacing_a_link(uris.as_uri(path), self._durable) as uri:
+                save(uri, state, format="safetensors", durable=self._durable)
         except errors.InvalidTypeError as error:
             if any(repr(key) in str(error) for key in _HYPERPARAMETERS):
                 error.add_note("Leave it out with self.save_hyperparameters(ignore=[...]).")
@@ -70,6 +74,34 @@ class CheckpointIO(_Base):  # type: ignore[misc]
     def remove_checkpoint(self, path: uris.UriLike) -> None:
         uri = uris.as_uri(path)
         get_filesystem(uri).delete_files([uri])
+
+
+@contextlib.contextmanager
+def _replacing_a_link(uri: str, durable: bool) -> Iterator[str]:
+    """Gives the place to write so that, if `uri` is a link, what it points to is left alone.
+
+    With ``save_last="link"``, last.ckpt points at a checkpoint that is kept for its own sake, and
+    a resumed run can save to last.ckpt all the same.
+    """
+    filesystem, parent, name = get_filesystem(uri), uris.parent(uri), uris.basename(uri)
+    is_link = False
+    if filesystem.capabilities.real_directories:
+        unlisted = errors.NotFoundError, errors.PermissionDeniedError, errors.UnimplementedError
+        with contextlib.suppress(*unlisted):
+            is_link = any(e.is_link and e.name == name for e in filesystem.list_dir(parent, name))
+    if not is_link:
+        yield uri
+        return
+    staged = uris.join(parent, uris.staging_name(name))
+    try:
+        yield staged
+        filesystem.rename_file(staged, uri)
+    except BaseException:
+        with contextlib.suppress(errors.Error):
+            filesystem.delete_files([staged])
+        raise
+    if durable:
+        filesystem.sync_dir(parent)
 
 
 class Hyperparameter(NamedTuple):
@@ -98,7 +130,12 @@ _KINDS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
 
 
 def _with_hyperparameters(checkpoint: Any, convert: Callable[[Any], Any]) -> dict[str, Any]:
-    converted = {key: convert(checkpoint[key]) for key in _HYPERPARAMETERS if key in checkpoint}
+    try:
+        converted = {key: convert(checkpoint[key]) for key in _HYPERPARAMETERS if key in checkpoint}
+    except RecursionError:
+        raise errors.InvalidArgumentError(
+            "cannot store the hyperparameters: one of them contains itself"
+        ) from None
     return {**checkpoint, **converted}
 
 
@@ -117,6 +154,10 @@ def _unpack(value: Any) -> Any:
 
 
 def _map_children(value: Any, convert: Callable[[Any], Any]) -> Any:
-    if type(value) is dict:
-        return {key: convert(child) for key, child in value.items()}
+    if type(value) in (dict, OrderedDict):
+        converted = copy.copy(value)  # a state_dict keeps its _metadata
+        converted.update((key, convert(child)) for key, child in value.items())
+        return converted
+    if is_named_tuple(value):
+        return value._make(map(convert, value))
     return type(value)(map(convert, value)) if type(value) in (list, tuple) else value
