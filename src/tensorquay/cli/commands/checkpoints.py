@@ -51,7 +51,10 @@ def _size(info: StepInfo) -> str:
 
 
 def _time(info: StepInfo) -> str:
-    return "-" if info.time is None else datetime.fromtimestamp(int(info.time)).isoformat(" ")
+    try:
+        return "-" if info.time is None else datetime.fromtimestamp(int(info.time)).isoformat(" ")
+    except (OverflowError, OSError, ValueError):  # from a clock that does not count seconds
+        return str(info.time)
 
 
 def _metrics(info: StepInfo) -> str:
