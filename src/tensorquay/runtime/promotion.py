@@ -9,11 +9,10 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tensorquay import errors
-from tensorquay.formats.dtypes import DType, is_floating, native
+from tensorquay.formats.dtypes import DType, dtype_named, is_floating, native
 
 BOOL = np.dtype(np.bool_)
 FLOAT32 = np.dtype(np.float32)
@@ -29,15 +28,15 @@ def as_dtype(dtype: Any) -> DType:
         if type(dtype).__module__ == "torch":
             dtype = str(dtype).removeprefix("torch.")
         if dtype is not None:
-            return native(np.dtype(dtype))
-    except TypeError:
+            return native(dtype_named(dtype) if isinstance(dtype, str) else np.dtype(dtype))
+    except (TypeError, AttributeError):
         pass
     raise errors.InvalidTypeError(f"{dtype!r} is not a dtype")
 
 
 def is_narrow(dtype: DType) -> bool:
     """Whether `dtype` comes from ml_dtypes."""
-    return dtype.type.__module__ == ml_dtypes.__name__
+    return dtype.type.__module__ == "ml_dtypes"
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 from collections.abc import Mapping
 from types import MappingProxyType
 
@@ -24,3 +25,7 @@ def find(name: str) -> Primitive:
             f"no operation is named {name!r}; there are: {', '.join(sorted(TABLE))}"
         )
     return primitive
+
+
+# The engine tells primitives apart by identity, so pickling and copying must not make new ones.
+copyreg.pickle(Primitive, lambda primitive: (find, (primitive.name,)))

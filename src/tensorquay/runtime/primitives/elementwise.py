@@ -9,10 +9,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-from tensorquay.formats.dtypes import BFLOAT16, Array, DType, is_floating
+from tensorquay.formats.dtypes import Array, DType, is_floating
 from tensorquay.runtime import promotion, regions
 from tensorquay.runtime.primitives.record import (
     Attribute,
@@ -76,8 +75,10 @@ def _infer_where(mask: Shaped, x: Shaped, y: Shaped) -> Spec:
 @functools.cache
 def saturation_limit(dtype: DType) -> float | None:
     """The value that casts to `dtype` stop at, for the floats of 8 bits and fewer."""
-    if dtype == BFLOAT16 or not (promotion.is_narrow(dtype) and is_floating(dtype)):
+    if dtype.itemsize > 1 or not (promotion.is_narrow(dtype) and is_floating(dtype)):
         return None
+    import ml_dtypes  # slow to import, but loaded already if such a dtype exists
+
     finfo: Any = ml_dtypes.finfo
     return float(finfo(dtype).max)
 

@@ -16,7 +16,7 @@ from tensorquay.runtime import regions
 from tensorquay.runtime.graph import Node
 from tensorquay.runtime.primitives import elementwise
 from tensorquay.runtime.primitives.record import Window
-from tensorquay.runtime.primitives.sources import CONSTANT, READ
+from tensorquay.runtime.primitives.sources import CONSTANT, READ, no_value
 from tensorquay.runtime.regions import Region
 
 _VIEWS = frozenset({"identity", "stop_gradient", "slice", "transpose", "broadcast_to"})
@@ -154,6 +154,8 @@ def run(steps: Sequence[Step], reads: Sequence[Read], held: Mapping[Node, Array]
             value = next(arrays)
         elif not all(region):
             value = np.empty(regions.shape_of(region), node.dtype)
+        elif not inputs:
+            no_value()
         else:
             value = compute(*operands) if compute else node.primitive.run(operands, node.attrs)
         values.append(value)
