@@ -51,7 +51,7 @@ def find_runs(tensors: Sequence[StoredTensor]) -> tuple[list[Run], list[StoredTe
             if (
                 0 < length <= _SMALL
                 and length == tensor.nbytes
-                and strides is dtype is decode is None
+                and (strides is None and dtype is None and decode is None)
                 and not (skip or source.sequential or (crc and chunk_size < length))
             ):
                 small.setdefault(source, []).append((offset, tensor, extent))
