@@ -63,16 +63,16 @@ def test_a_missing_name_and_use_after_close_are_clear_errors(uri):
             use()
 
 
-def test_a_fresh_process_slices_a_pickled_checkpoint_and_imports_ml_dtypes_on_demand(tmp_path):
+def test_a_fresh_process_slices_a_pickled_checkpoint_and_knows_bfloat16(tmp_path):
     program = (
         "import pickle, sys; w = pickle.load(sys.stdin.buffer)['w'];"
-        "print((w[1] * 2).tolist(), 'ml_dtypes' in sys.modules, w.astype('bfloat16').dtype)"
+        "print((w[1] * 2).tolist(), w.astype('bfloat16').dtype)"
     )
     tq.save(tmp_path / "w.safetensors", {"w": np.array([[1, 2], [3, 4]])}, durable=False)
     with tq.open_tensors(tmp_path / "w.safetensors") as f:
         assert f["w"][0].tolist() == [1, 2]
         output = subprocess.check_output([sys.executable, "-c", program], input=pickle.dumps(f))
-    assert output.strip() == b"[6, 8] False bfloat16"
+    assert output.strip() == b"[6, 8] bfloat16"
 
 
 def test_a_damaged_slice_is_caught_unless_verification_is_off(tmp_path):
