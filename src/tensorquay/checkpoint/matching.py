@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,9 @@ from tensorquay.formats.structure import (
     Leaf,
     Path,
     Structure,
+    children,
     flatten,
+    is_plain_value,
     natural_name,
     show_path,
     walk,
@@ -73,6 +75,7 @@ def match_into(
             f"into takes tensors in dicts, lists and tuples, not a {type(into).__name__}; "
             "for a module or an optimizer, pass its state_dict()"
         )
+    _refuse_objects(leaves, selected)
     claimed = {by_path[path] for path, _ in leaves if path in by_path}
     targets: dict[str, Any] = {}
     unpaired: dict[str, Any] = {}
@@ -98,13 +101,14 @@ def match_into(
     spare = {n: filled[_identity(v)] for n, v in unpaired.items() if _identity(v) in filled}
     missing = [name for name in unpaired if name not in spare and (not wanted or wanted(name))]
     open_names = {natural_name(path) for path in open_places} if not catalog.structure else set()
+    tied = {catalog.ties.get(name, name) for name in targets}
     unexpected = [
         name
         for name in selected
         if name not in claimed
         and not any(paths[name][:end] in open_places for end in range(len(paths[name]) + 1))
         and not (open_names and open_names.intersection(_prefixes(name)))
-        and catalog.ties.get(name) not in targets
+        and catalog.ties.get(name, name) not in tied
     ]
     problems = {
         "missing from the checkpoint": listing(missing),
@@ -119,6 +123,22 @@ def match_into(
     if mismatched:
         warnings.warn(f"not filled from {catalog.uri}: {problems['different']}", stacklevel=6)
     return Match(targets, into, merge=bool(wanted or spare or not strict), spare=spare)
+
+
+def _refuse_objects(leaves: Sequence[tuple[Path, Any]], names: Iterable[str]) -> None:
+    """An object that stands where tensors are stored would be left unfilled, and look loaded."""
+    objects = {
+        natural_name(path): (path, value)
+        for path, value in leaves
+        if not (is_plain_value(value) or _is_tensor(value)) and children(value) is None
+    }
+    for name in names if objects else ():
+        for prefix in objects.keys() & _prefixes(name)[:-1]:
+            path, value = objects[prefix]
+            raise errors.InvalidTypeError(
+                f"cannot load into {show_path(path)}: a {type(value).__name__} is not a dict, "
+                "a list or a tuple; for a module or an optimizer, pass its state_dict()"
+            )
 
 
 def _is_tensor(value: Any) -> bool:

@@ -74,5 +74,5 @@ def _via_arrays(staged: Sequence[Staged], planner: Planner) -> Iterator[Any]:
             if target is None:
                 yield adapter.wrap(array, device, tensor.framework)
             else:
-                yield adapter.assign(target, array)
+                yield adapter.assign(target, array, tensor.framework)
         del batch, array

@@ -37,7 +37,7 @@ class Adapter(abc.ABC):
         """
 
     @abc.abstractmethod
-    def assign(self, value: Any, array: Array) -> Any:
+    def assign(self, value: Any, array: Array, kind: str = "") -> Any:
         """Gives `value` the content of `array`: in place, or else as a new array like it."""
 
     def check(self, dtype: DType, device: Any = None) -> None:  # noqa: B027 (optional hook)

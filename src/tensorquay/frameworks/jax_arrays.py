@@ -16,6 +16,7 @@ from tensorquay.frameworks.layouts import Places, ShardedAdapter
 from tensorquay.text import quote
 
 _KEY = "jax.key."  # then the generator's name; the key's data is stored as uint32
+_WEAK = "jax.weak"  # made from a Python number, so it takes the dtype of whatever it meets
 
 
 class JaxAdapter(ShardedAdapter):
@@ -48,7 +49,9 @@ class JaxAdapter(ShardedAdapter):
         return len(value.sharding.device_set) > 1 or not value.is_fully_addressable
 
     def kind(self, value: Any) -> str:
-        return f"{_KEY}{jax.random.key_impl(value)}" if _is_key(value) else self.name
+        if _is_key(value):
+            return f"{_KEY}{jax.random.key_impl(value)}"
+        return _WEAK if value.weak_type else self.name
 
     def parts(self, value: Any) -> list[tuple[Box, OutgoingTensor]]:
         dtype, shape = self.describe(value)
@@ -87,17 +90,24 @@ class JaxAdapter(ShardedAdapter):
     def wrap(self, array: Array, device: Any = None, kind: str = "") -> Any:
         value = jax.device_put(array, _placement(device))
         if not kind.startswith(_KEY):
-            return value
+            return _weakened(value) if kind == _WEAK else value
         try:
             return jax.random.wrap_key_data(value, impl=kind.removeprefix(_KEY))
         except (ValueError, TypeError) as cause:
             raise errors.InvalidArgumentError(f"it is no {quote(kind)}: {cause}") from None
 
-    def assign(self, value: Any, array: Array) -> Any:
+    def assign(self, value: Any, array: Array, kind: str = "") -> Any:
         if _is_key(value):
             keys = jax.random.wrap_key_data(array, impl=jax.random.key_impl(value))
             return jax.device_put(keys, value.sharding)
-        return jax.device_put(array, value.sharding if value.committed else None)
+        data = _weakened(jax.device_put(array)) if kind == _WEAK else array
+        return jax.device_put(data, value.sharding if value.committed else None)
+
+
+def _weakened(value: Any) -> Any:
+    """`value`, weakly typed. JAX has no call for that, but an update keeps an array's weakness."""
+    weak = jax.numpy.full(value.shape, value.dtype.type(0).item())
+    return weak.at[...].set(value) if weak.dtype == value.dtype else value
 
 
 def _is_key(value: Any) -> bool:

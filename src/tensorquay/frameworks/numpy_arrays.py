@@ -38,7 +38,7 @@ class NumpyAdapter(Adapter):
             raise errors.InvalidArgumentError("it is read-only")
         return np.asarray(value) if value.dtype.isnative else None
 
-    def assign(self, value: Any, array: Array) -> Any:
+    def assign(self, value: Any, array: Array, kind: str = "") -> Any:
         value[...] = array
         return value
 
@@ -57,5 +57,5 @@ class StreamedAdapter(NumpyAdapter):
     def destination(self, value: Any) -> Array | None:
         return None
 
-    def assign(self, value: Any, array: Array) -> Any:
+    def assign(self, value: Any, array: Array, kind: str = "") -> Any:
         return array

@@ -67,7 +67,7 @@ class DTensorAdapter(ShardedAdapter):
     def wrap(self, array: Array, device: Any = None, kind: str = "") -> Any:
         return PLAIN.wrap(array, device, kind)
 
-    def assign(self, value: Any, array: Array) -> Any:
+    def assign(self, value: Any, array: Array, kind: str = "") -> Any:
         for box, part in self.places(value):
             PLAIN.assign(part, array[(*box.slices, ...)])
         return value

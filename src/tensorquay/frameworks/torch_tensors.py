@@ -53,6 +53,10 @@ class TorchAdapter(Adapter):
             )
         if value.is_meta:
             raise errors.InvalidArgumentError("it is on the meta device, so it has no data")
+        if torch.nn.parameter.is_lazy(value):
+            raise errors.InvalidArgumentError("it is not initialised; run the lazy module once")
+        if value.numel() and not value.untyped_storage().nbytes():
+            raise errors.InvalidArgumentError("its storage has been freed, so it has no data")
         if value.dtype not in _TO_NUMPY:
             raise errors.InvalidTypeError(f"{value.dtype} is not supported")
         return _TO_NUMPY[value.dtype], tuple(value.shape)
@@ -114,7 +118,7 @@ class TorchAdapter(Adapter):
         if not value.is_inference():  # so that autograd notices, as it would after copy_
             torch.autograd.graph.increment_version(value)
 
-    def assign(self, value: Any, array: Array) -> Any:
+    def assign(self, value: Any, array: Array, kind: str = "") -> Any:
         with torch.inference_mode() if value.is_inference() else torch.no_grad():
             return value.copy_(self.wrap(array))
 
@@ -136,11 +140,25 @@ class TorchAdapter(Adapter):
 def as_numpy(tensor: Any) -> Array:
     """A view of a CPU tensor's memory."""
     dtype = _TO_NUMPY[tensor.dtype]
-    if tensor.requires_grad:
-        tensor = tensor.detach()
+    if not tensor.numel():
+        return np.empty(tuple(tensor.shape), dtype)
     if (carrier := _CARRIERS.get(dtype)) is None:
-        return np.asarray(tensor.numpy())
-    return np.asarray(tensor.view(_TO_TORCH[carrier]).numpy()).view(dtype)
+        return np.asarray(_Memory(tensor, dtype))
+    return np.asarray(_Memory(tensor, carrier)).view(dtype)
+
+
+class _Memory:
+    """Lends a tensor to NumPy. `Tensor.numpy` would forbid resizing its storage ever after."""
+
+    def __init__(self, tensor: Any, dtype: DType) -> None:
+        self._tensor = tensor.detach()
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "typestr": dtype.str,
+            "shape": tuple(tensor.shape),
+            "strides": tuple([stride * dtype.itemsize for stride in tensor.stride()]),
+        }
 
 
 def _is_plain_memory(tensor: Any) -> bool:

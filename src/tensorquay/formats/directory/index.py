@@ -146,14 +146,18 @@ def _interpret(uri: str, document: Any) -> Index:
         return Index(weight_map)
     try:
         ours = document[_OURS]
-        records.check_version(uri, ours["version"])
-        if ours.pop("crc32c") != strict_json.checksum(document):
+        version, seal = ours["version"], ours.pop("crc32c", None)
+        ours["version"] = records.VERSION  # if the seal fits this, a higher number is damage
+        sealed = seal == strict_json.checksum(document)
+        if not sealed:
+            records.check_version(uri, version)
+        if not sealed or version != records.VERSION:
             raise ValueError("it does not match its checksum")
         index = Index(
             weight_map,
             int(document["metadata"]["total_size"]),
             {
-                name: Written(shard["size"], shard["header_crc32c"])
+                name: Written(int(shard["size"]), shard["header_crc32c"])
                 for name, shard in ours["shards"].items()
             },
             records.string_map(ours["metadata"]),
