@@ -257,6 +257,16 @@ def test_reads_in_order_are_fetched_ahead_in_parallel():
     assert source.fetched == 60 * BLOCK
 
 
+@pytest.mark.parametrize(("blocks", "fetched"), [(7, 14), (8, 80), (32, 64 + 448)])
+def test_two_long_reads_start_the_readahead_and_a_long_run_opens_it_fully(blocks, fetched):
+    source = Source(2000 * BLOCK)
+    reader = BlockReader(BlockCache(1100 * BLOCK, BLOCK), "f", 1, source, size=2000 * BLOCK)
+    for offset in (0, blocks * BLOCK):
+        read(reader, offset, blocks * BLOCK)
+    settle_readahead()
+    assert source.fetched == fetched * BLOCK
+
+
 def test_scattered_reads_fetch_only_their_own_blocks():
     source = Source(1000 * BLOCK)
     reader = BlockReader(BlockCache(1000 * BLOCK, BLOCK), "f", 1, source, size=1000 * BLOCK)

@@ -16,6 +16,7 @@ Fetch = Callable[[int, Sequence[memoryview]], int]
 """Fills the buffers, in turn, from an offset, and returns a count that is short only at the end."""
 
 _STREAK = 3  # a buffered file splits one read in two, so two in a row prove nothing
+_BULK = 8  # blocks; unless both are this long
 _GROWTH = 4  # the window over the bytes read in order, which bounds what a short run wastes
 _LONG_RUN = 64  # blocks; few runs get this far and then stop, so the window opens fully
 _MAX_SPLIT = 4  # a quarter of a backend's favourite request still outlasts the round trip
@@ -183,7 +184,7 @@ class BlockReader:
             return
         # Asking makes this stream known to the others, a read before it takes its share.
         allowance = self.cache.readahead_allowance(self._stream, end - offset)
-        if self._run_reads < _STREAK:
+        if self._run_reads < _STREAK and min(offset - self._run_start, end - offset) < _BULK * size:
             self._review_at = end
             return
         window = min(allowance // size, self._concurrency * self._longest)
