@@ -160,3 +160,26 @@ def test_moves_lose_nothing(fs):
         "other/d/a": b"1",
         "other/d/b": b"2",
     }
+
+
+def test_a_download_that_fails_or_is_its_own_source_keeps_the_local_file(tmp_path):
+    local = tmp_path / "f"
+    local.write_bytes(b"GOOD")
+    as_fsspec("file").get_file(str(local), str(local))
+    faulty = tq.testing.FaultyFileSystem(tq.filesystems.MemoryFileSystem())
+    fs = as_fsspec(faulty)
+    fs.pipe_file("f", b"new")
+    faulty.fail(lambda call: call.operation == "read")
+    with pytest.raises(tq.errors.UnavailableError):
+        fs.get_file("f", str(local))
+    assert local.read_bytes() == b"GOOD"
+
+
+def test_a_download_stays_inside_its_target(mocked_s3, tmp_path):
+    fs = as_fsspec("s3")
+    fs.pipe_file(f"{mocked_s3}/d/../x", b"x")
+    with pytest.raises(ValueError):
+        fs.get(f"{mocked_s3}/d", str(tmp_path / "got"), recursive=True)
+    with pytest.raises(tq.errors.InvalidArgumentError):
+        fs.get_file(f"{mocked_s3}/d/../x", f"{tmp_path}/got/../x")
+    assert not (tmp_path / "x").exists()

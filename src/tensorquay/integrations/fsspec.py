@@ -11,13 +11,15 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import fsspec
+from fsspec.callbacks import DEFAULT_CALLBACK
 from fsspec.compression import compr
 from fsspec.core import get_compression
 from fsspec.registry import known_implementations, registry
+from fsspec.utils import isfilelike
 
 from tensorquay import errors
 from tensorquay.files.views import cached_filesystem
-from tensorquay.files.writers import BinaryWriter, TextWriter
+from tensorquay.files.writers import BinaryWriter, TextWriter, open_writer
 from tensorquay.filesystems import (
     FileStat,
     FileSystem,
@@ -223,6 +225,33 @@ class _Adapter(fsspec.AbstractFileSystem):  # type: ignore[misc]
             self._backend.create_dirs(self._uri(rpath))
         else:
             super().put_file(lpath, rpath, *args, **kwargs)
+
+    def get_file(
+        self,
+        rpath: str,
+        lpath: Any,
+        callback: Any = DEFAULT_CALLBACK,
+        outfile: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        """The local file appears whole, where fsspec would empty it first and then fill it."""
+        if outfile is not None or isfilelike(lpath):
+            super().get_file(rpath, lpath, callback, outfile, **kwargs)
+            return
+        target = os.fsdecode(lpath)
+        climbs = all(".." in os.fsdecode(path).split("/") for path in (rpath, target))
+        if climbs and not self._backend.capabilities.real_directories:
+            raise errors.InvalidArgumentError(
+                f"cannot download {rpath}: its name could lead outside the target"
+            )
+        if self.isdir(rpath):
+            os.makedirs(target, exist_ok=True)
+            return
+        os.makedirs(os.path.dirname(target) or ".", exist_ok=True)
+        with self.open(rpath, "rb") as source, open_writer(target, "w") as copy:
+            callback.set_size(source.size)
+            while data := source.read(self.blocksize):
+                callback.relative_update(copy.write(data))
 
     def mv(self, path1: Any, path2: Any, recursive: bool = False, **kwargs: Any) -> None:
         """Renames, since fsspec's copy and delete loses a file that is moved onto itself."""
