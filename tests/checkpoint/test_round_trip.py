@@ -220,7 +220,8 @@ def test_local_use_imports_nothing_heavy_and_leaves_no_thread(tmp_path):
     program = """
 import sys, threading, numpy, tensorquay as tq
 tq.save(sys.argv[1], {"a": numpy.ones(10**6)}); tq.load(sys.argv[1])
-print(threading.active_count(), *{"boto3", "fsspec", "rich", "tensorquay.runtime"} & {*sys.modules})
+heavy = {"botocore", "fsspec", "ml_dtypes", "rich", "tensorquay.runtime"}
+print(threading.active_count(), *heavy & {*sys.modules})
 """
     command = [sys.executable, "-c", program, tmp_path / "m"]
     assert subprocess.check_output(command, text=True).split() == ["1"]

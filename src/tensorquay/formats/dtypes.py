@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 Array = np.ndarray[Any, np.dtype[Any]]
@@ -17,7 +16,6 @@ MAX_RANK = 32  # the limit of NumPy 1.x
 _NARROW = ("bfloat", "float4_", "float6_", "float8_", "int2", "int4", "uint2", "uint4")
 
 UINT8 = np.dtype(np.uint8)
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
 @functools.cache
