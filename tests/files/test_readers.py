@@ -4,6 +4,7 @@ import io
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -44,6 +45,18 @@ def test_a_reader_behaves_as_bytes_in_memory_do(uri, steps):
         for step in steps:
             assert apply(file, *step) == apply(model, *step)
         assert DATA[file.tell() :].startswith(file.peek(1))
+
+
+@pytest.mark.parametrize("name", ["read", "readline"])
+def test_a_numpy_size_does_not_narrow_the_position(uri, name):
+    model = io.BytesIO(DATA)
+    with tq.open(uri, "rb") as file:
+        for _ in range(30):
+            assert apply(file, name, np.uint8(200)) == apply(model, name, 200)
+    with tq.gfile.GFile(uri, "rb") as file:
+        file.seek(250)
+        file.seek(np.uint8(10), 1)
+        assert file.tell() == 260
 
 
 @pytest.mark.parametrize("name", ["read", "readline", "readinto", "seek"])

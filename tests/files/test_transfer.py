@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import subprocess
+import sys
 import threading
 import tracemalloc
 from dataclasses import replace
@@ -160,6 +162,20 @@ def test_a_file_that_misstates_its_size_is_copied_whole(tmp_path, cli, path):
         content = file.read()
     gfile.copy(path, tmp_path / "f")
     assert (tmp_path / "f").read_text() == cli("cat", path).out == content != ""
+
+
+def test_a_first_copy_in_parallel_may_come_from_an_exit_hook(tmp_path):
+    code = """if True:
+        import atexit, dataclasses, sys, tensorquay as tq
+        store = tq.filesystems.MemoryFileSystem()
+        store.capabilities = dataclasses.replace(store.capabilities, remote=True, request_size=8)
+        tq.register_filesystem("far", store)
+        with store.open_write("far://f") as file:
+            file.append(bytes(range(99)))
+        atexit.register(lambda: tq.gfile.copy("far://f", sys.argv[1]))
+    """
+    run = subprocess.run([sys.executable, "-c", code, tmp_path / "f"], capture_output=True)
+    assert (run.stderr, (tmp_path / "f").read_bytes()) == (b"", bytes(range(99)))
 
 
 def test_ranges_of_a_large_file_are_fetched_together_in_bounded_memory(mount, tmp_path, fill):

@@ -140,7 +140,8 @@ class CachedReader(_Cursor, io.BufferedIOBase):
         self._window_at = 0
 
     def read(self, size: int | None = -1, /) -> bytes:
-        if size is None or size < 0:
+        # A NumPy integer, as from a length prefix, would make the position overflow.
+        if size is None or (size := operator.index(size)) < 0:
             size = self.file.size
         with self._lock:
             if self._window:
@@ -166,7 +167,7 @@ class CachedReader(_Cursor, io.BufferedIOBase):
             return self._window[start:]
 
     def readline(self, size: int | None = -1, /) -> bytes:
-        left = self.file.size if size is None or size < 0 else size
+        left = self.file.size if size is None or size < 0 else operator.index(size)
         pieces = []
         with self._lock:
             while True:

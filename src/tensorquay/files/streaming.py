@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections import deque
 from collections.abc import Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 
 from tensorquay.files import disk
 from tensorquay.filesystems import RandomAccessFile, ReadOptions
@@ -46,17 +46,48 @@ def _in_turn(file: RandomAccessFile, step: int) -> Generator[memoryview, None, N
 def _in_parallel(
     file: RandomAccessFile, step: int, workers: int
 ) -> Generator[memoryview, None, None]:
-    def fill(offset: int, buffer: memoryview) -> memoryview:
-        return buffer[: file.read_into(offset, buffer)]
-
-    flight: deque[Future[memoryview]] = deque()
-    with ThreadPoolExecutor(workers, "tensorquay") as pool:
+    flight: deque[_Range] = deque()
+    try:
         for offset in range(0, file.size, step):
             if len(flight) < workers:
                 buffer = memoryview(bytearray(step))
             else:
-                buffer = flight.popleft().result()
+                buffer = flight[0].result()
+                flight.popleft()
                 yield buffer
-            flight.append(pool.submit(fill, offset, buffer))
+            flight.append(_Range(file, offset, buffer))
         while flight:
-            yield flight.popleft().result()
+            yield flight[0].result()
+            flight.popleft()
+    finally:
+        for each in flight:
+            each.wait()
+
+
+class _Range:
+    """A read on its own thread. `concurrent.futures` refuses work once Python is exiting."""
+
+    def __init__(self, file: RandomAccessFile, offset: int, buffer: memoryview) -> None:
+        self._outcome: memoryview | BaseException = buffer
+
+        def fill() -> None:
+            try:
+                self._outcome = buffer[: file.read_into(offset, buffer)]
+            except BaseException as failure:
+                self._outcome = failure
+
+        self._thread = threading.Thread(target=fill, name="tensorquay", daemon=True)
+        try:
+            self._thread.start()
+        except RuntimeError:  # at a thread limit or at exit
+            fill()
+
+    def wait(self) -> None:
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def result(self) -> memoryview:
+        self.wait()
+        if isinstance(self._outcome, BaseException):
+            raise self._outcome
+        return self._outcome

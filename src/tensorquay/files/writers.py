@@ -8,12 +8,12 @@ import tempfile
 import threading
 import warnings
 from types import TracebackType
-from typing import IO, Any, cast
+from typing import IO, Any, Self, cast
 
 from tensorquay import errors
 from tensorquay.files.views import cached_filesystem
 from tensorquay.filesystems import WritableFile, WriteOptions
-from tensorquay.filesystems.handles import Buffer, byte_view
+from tensorquay.filesystems.handles import Buffer, Publisher, byte_view
 
 _BUFFER = 256 << 10  # makes the cost of a call to the backend negligible
 _HELD_IN_MEMORY = 16 << 20  # unflushed appends beyond this wait in a temporary file
@@ -28,7 +28,7 @@ def open_writer(uri: str, kind: str, *, durable: bool = False) -> BinaryWriter:
     return BinaryWriter(filesystem.open_write(uri, options), f"{kind}b")
 
 
-class BinaryWriter(io.BufferedIOBase):
+class BinaryWriter(Publisher, io.BufferedIOBase):
     """Writes from start to end. It has `tell`, but no `seek` and no `fileno`.
 
     It is no `io.BufferedWriter` on purpose: pandas writes to the `name` of one, behind its back.
@@ -48,6 +48,10 @@ class BinaryWriter(io.BufferedIOBase):
     @property
     def closed(self) -> bool:
         return self._ended
+
+    def __enter__(self) -> Self:
+        self._check()
+        return self
 
     def writable(self) -> bool:
         return True
@@ -127,17 +131,6 @@ class BinaryWriter(io.BufferedIOBase):
                 f"cannot write {self.name}: it was opened by the parent of this process"
             )
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if kind is None:
-            self.close()
-        else:
-            self.abort()
-
     def __del__(self) -> None:
         forgotten = not self._ended and self._pid == os.getpid()
         self.abort()
@@ -208,7 +201,7 @@ class _BinaryAppender(BinaryWriter):
         self._file.append(rest)
 
 
-class TextWriter(io.TextIOWrapper):
+class TextWriter(Publisher, io.TextIOWrapper):
     """`io.TextIOWrapper` with a `BinaryWriter`'s rules for publishing."""
 
     def __init__(
@@ -254,6 +247,10 @@ class TextWriter(io.TextIOWrapper):
         """Closes the file without publishing anything more."""
         self._binary.abort()
 
+    def __enter__(self) -> Self:
+        self._binary._check()
+        return self
+
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -261,10 +258,7 @@ class TextWriter(io.TextIOWrapper):
         traceback: TracebackType | None,
     ) -> None:
         if not self._detached:
-            if kind is None:
-                self.close()
-            else:
-                self.abort()
+            super().__exit__(kind, error, traceback)
 
     def __del__(self) -> None:
         if not self._detached:

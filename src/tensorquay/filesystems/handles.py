@@ -145,7 +145,28 @@ def after_bytes(buffers: Sequence[memoryview], count: int) -> list[memoryview]:
     return []
 
 
-class WritableFile(abc.ABC):
+class Publisher:
+    """A ``with`` block that closes on success, and aborts on an exception."""
+
+    close: Callable[[], None]
+    abort: Callable[[], None]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self.abort()
+
+
+class WritableFile(Publisher, abc.ABC):
     """A file being written from start to end, by one thread at a time.
 
     A new file appears whole on `close`. `abort`, a failed call, an exception in a ``with`` block,
@@ -185,7 +206,7 @@ class WritableFile(abc.ABC):
     def _write_head(self, data: memoryview) -> None:
         raise errors.UnimplementedError(f"cannot write {self.uri}: no head can be reserved here")
 
-    def _flush(self) -> None:  # noqa: B027 (optional hook)
+    def _flush(self) -> None:
         """Hands buffered bytes to the backend."""
 
     def _sync(self) -> None:
@@ -268,20 +289,6 @@ class WritableFile(abc.ABC):
             self.abort()
             self._failed = True
             raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if kind is None:
-            self.close()
-        else:
-            self.abort()
 
     def __del__(self) -> None:
         self.abort()

@@ -119,3 +119,9 @@ def test_the_parents_that_makedirs_created_outlive_their_children(root):
     assert gfile.listdir(f"{root}/run/stage") == []
     gfile.rmtree(f"{root}/run/stage")
     assert gfile.listdir(f"{root}/run") == []
+
+
+def test_makedirs_refuses_a_path_through_a_file(root, fill, held):
+    with pytest.raises(NotADirectoryError):
+        gfile.makedirs(fill(root, {"f": b"x"}) + "/f/a/b")
+    assert held(root) == {"f": b"x"}

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import atexit
 import codecs
+import operator
 import os
 import warnings
 from collections.abc import Callable
-from types import TracebackType
 from typing import Any, Self
 
 from tensorquay import errors
 from tensorquay.files.gfile.operations import Path, locate
 from tensorquay.files.gfile.output import Draft, Stream
 from tensorquay.files.readers import BinaryReader, CachedReader, Reader, open_reader
-from tensorquay.filesystems.handles import Buffer, byte_view
+from tensorquay.filesystems.handles import Buffer, Publisher, byte_view
 from tensorquay.plugins.registry import get_filesystem
 
 _MODES = ("r", "w", "a", "r+", "w+", "a+")
 _AT_ONCE = 1 << 20  # a longer read is first cut to the file's size, so that it can be allocated
 
 
-class GFile:
+class GFile(Publisher):
     """A file in mode r, w, a, r+, w+ or a+; with b, reads give bytes and not UTF-8 text.
 
     Nothing is opened until the first read or write, and use after `close` opens the file again.
@@ -119,7 +119,7 @@ class GFile:
         bases = {os.SEEK_SET: 0, os.SEEK_CUR: here, os.SEEK_END: end}
         if whence not in bases:
             raise errors.InvalidArgumentError(f"cannot seek in {file.name} with whence={whence}")
-        wanted = bases[whence] + given[0]
+        wanted = bases[whence] + operator.index(given[0])
         file.seek(min(wanted, end))
         if wanted > end:
             raise errors.OutOfRangeError(
@@ -212,20 +212,6 @@ class GFile:
         # Programs that read everything, rewind and write count on TensorFlow's truncation.
         self._stop_reading()
         return Draft(uri, empty=self._read_all and not self._position)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if kind is None:
-            self.close()
-        else:
-            self.abort()
 
     def __del__(self) -> None:
         if output := self._output:

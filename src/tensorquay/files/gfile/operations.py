@@ -130,16 +130,11 @@ def makedirs(path: Path) -> None:
         return
     filesystem = cached_filesystem(uri := locate(path))
     capabilities = filesystem.capabilities
-    parents: list[str] = []
     if capabilities.empty_directories and not capabilities.real_directories:
         # A parent that is only implied would vanish with its last child, as none on a disk does.
-        above = uri
         with contextlib.suppress(errors.PermissionDeniedError):  # a role may be kept to a prefix
-            while uris.basename(above := uris.parent(above)) and not filesystem.exists(above):
-                parents.append(above)
-    for parent in reversed(parents):
-        with contextlib.suppress(errors.PermissionDeniedError):
-            filesystem.create_dirs(parent)
+            if uris.basename(above := uris.parent(uri)) and not filesystem.is_directory(above):
+                makedirs(above)
     filesystem.create_dirs(uri)
 
 
