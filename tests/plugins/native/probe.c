@@ -4,6 +4,8 @@
  * PROBE_EDITS    Triples of "what table value", such as "size 0 224 null 2 0".
  * PROBE_LOG      A file that gets a line for each event.
  *
+ * What is named "stuck" cannot be deleted, and what is named "far" is on another mount.
+ *
  * All that the plugin hands over ends where an unreadable page begins, and becomes unreadable when
  * it is freed. So a host that reads past a size, or after a free, or frees with another allocator,
  * crashes.
@@ -114,6 +116,18 @@ static void noted_stat(const TF_Filesystem* self, const char* path, TF_FileStati
   else disk_stat(self, path, statistics, status);
 }
 
+static void guarded_delete(const TF_Filesystem* self, const char* path, TF_Status* status) {
+  if (strstr(path, "/stuck")) TF_SetStatusFromIOError(status, EACCES, path);
+  else disk_delete_file(self, path, status);
+}
+
+static void picky_rename(const TF_Filesystem* self, const char* source, const char* target,
+                         TF_Status* status) {
+  if (strstr(target, "/far") && !strstr(source, ".tq-"))
+    TF_SetStatusFromIOError(status, EXDEV, source);
+  else disk_rename(self, source, target, status);
+}
+
 /* ---- Optional members, for the edit "extras" ---- */
 
 static char* translate(const TF_Filesystem* self, const char* uri) {
@@ -165,6 +179,7 @@ static void edit(TF_FilesystemPluginInfo* info, const char* what, int index, lon
   else if (!strcmp(what, "size") && value) resize(table, (size_t)value);
   else if (!strcmp(what, "size")) table->size = 0;
   else if (!strcmp(what, "null")) table->slots[value] = NULL;
+  else if (!strcmp(what, "move")) table->slots[value + 1] = table->slots[value];
   else if (!strcmp(what, "drop")) guarded_free(table->slots), table->slots = NULL;
   else if (!strcmp(what, "clear")) ((void**)info)[value] = NULL;
   else if (!strcmp(what, "extras")) {
@@ -186,6 +201,8 @@ TQ_EXPORT void TF_InitPlugin(TF_FilesystemPluginInfo* info) {
     ops.filesystem_ops->init = noted_init;
     ops.filesystem_ops->cleanup = noted_cleanup;
     ops.filesystem_ops->stat = noted_stat;
+    ops.filesystem_ops->delete_file = guarded_delete;
+    ops.filesystem_ops->rename_file = picky_rename;
     ops.random_access_file_ops->read = noted_read;
     ops.random_access_file_ops->cleanup = noted_reader_cleanup;
     ops.writable_file_ops->append = noted_append;

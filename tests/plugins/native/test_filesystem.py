@@ -159,14 +159,58 @@ def test_create_only_warns_and_looks_again_before_publishing(probe, edits):
     assert {p.name: p.read_bytes() for p in probe.directory.iterdir()} == {"f": b"winner"}
 
 
-def test_deleting_a_tree_does_not_go_through_links(probe, tmp_path):
+@pytest.fixture
+def precious(tmp_path):
+    """A file in a directory outside the probe's."""
     (tmp_path / "outside").mkdir()
     (tmp_path / "outside/precious").touch()
-    (probe.directory / "link").symlink_to(tmp_path / "outside")
+    return tmp_path / "outside/precious"
+
+
+def test_deleting_a_tree_does_not_go_through_links(probe, tmp_path, precious):
+    (probe.directory / "link").symlink_to(precious.parent)
     (probe.directory / "dangling").symlink_to(tmp_path / "nothing")
     probe.load().delete_tree(probe.root)
     assert not probe.directory.exists()
-    assert (tmp_path / "outside/precious").exists()
+    assert precious.exists()
+
+
+def test_a_link_that_cannot_be_deleted_is_reported_and_not_entered(probe, precious):
+    (probe.directory / "stuck").symlink_to(precious.parent)
+    probe.put("f", b"")
+    with pytest.raises(errors.PermissionDeniedError) as raised:
+        probe.load().delete_tree(probe.root)
+    assert raised.value.undeleted_dirs == (probe.root, f"{probe.root}/stuck")
+    assert (os.listdir(probe.directory), precious.exists()) == (["stuck"], True)
+
+
+@pytest.mark.parametrize(("target", "renamed"), [("new/near", True), ("far", False)])
+def test_moving_a_tree_spares_what_it_links_to(probe, precious, target, renamed):
+    (probe.directory / "tree").mkdir()
+    (probe.directory / "tree/link").symlink_to(precious.parent)
+    probe.put("tree/f", b"data")
+    probe.load()
+    tq.gfile.rename(f"{probe.root}/tree", f"{probe.root}/{target}")
+    moved = probe.directory / target
+    assert precious.exists() and not (probe.directory / "tree").exists()
+    assert ((moved / "f").read_bytes(), (moved / "link").is_symlink()) == (b"data", renamed)
+
+
+def test_a_file_that_the_plugin_cannot_rename_is_copied(probe):
+    probe.load().rename_file(probe.put("f", b"data"), f"{probe.root}/far")
+    assert {p.name: p.read_bytes() for p in probe.directory.iterdir()} == {"far": b"data"}
+
+
+@pytest.mark.parametrize("rest", ["scratch", "scratch/", "/tmp/.."])
+def test_a_name_that_only_turns_into_the_root_is_not_deleted(probe, rest):
+    filesystem = probe.load("null 0 8 null 0 9 null 0 19")  # it can neither delete nor list
+    with pytest.raises(errors.InvalidArgumentError, match="takes that for its root"):
+        filesystem.delete_tree(f"{probe.scheme}://{rest}")
+
+
+def test_a_recursive_create_stands_in_for_create_dir(probe):
+    probe.load("move 0 6 null 0 6").open_write(f"{probe.root}/d/f").close()
+    assert (probe.directory / "d/f").exists()
 
 
 def test_all_that_the_plugin_allocates_goes_back_to_its_allocator(probe):
@@ -217,6 +261,18 @@ def test_cleanup_comes_once_after_open_files_and_every_exit_handler(probe):
     assert (result.returncode, result.stderr) == (0, "")
     assert probe.lifecycle() == ["init", "reader cleanup", "cleanup"]
     assert sorted(path.name for path in probe.directory.iterdir()) == ["f", "habit", "last"]
+
+
+def test_a_plugin_first_used_by_an_exit_handler_is_cleaned_up(probe):
+    result = probe.run("""
+        import atexit
+
+        @atexit.register
+        def last_words():
+            tq.load_plugin(path)
+            tq.get_filesystem(root).stat(root)
+    """)
+    assert (result.returncode, result.stderr, probe.lifecycle()) == (0, "", ["init", "cleanup"])
 
 
 def test_exit_waits_for_a_read_in_a_daemon_thread(probe):

@@ -8,7 +8,9 @@ moment wanted.
 from __future__ import annotations
 
 import atexit
+import contextlib
 import enum
+import os
 from collections.abc import Callable
 
 
@@ -24,19 +26,31 @@ _jobs: dict[Stage, Callable[[], None]] = {}
 
 
 class _Trigger:
-    armed = False  # multiprocessing drops the handlers of a forked child without running them
+    waiting = False
 
-    def arm(self) -> None:
-        self.armed = True
+    def __init__(self) -> None:
+        _Trigger.waiting = True
+        self.claim()  # now, since a handler that another handler registers is dropped unrun
+
+    def claim(self) -> None:
+        self._pid = os.getpid()
 
     def __del__(self) -> None:
-        if self.armed:
-            for stage in sorted(_jobs):
-                _jobs[stage]()
+        if self._pid != os.getpid():  # multiprocessing drops a child's handlers as it starts
+            _Trigger.waiting = False
+            return
+        with contextlib.ExitStack() as stages:  # one that fails does not stop the next
+            for stage in reversed(Stage):
+                stages.callback(_run, stage)
+
+
+def _run(stage: Stage) -> None:
+    if job := _jobs.get(stage):
+        job()
 
 
 def at_exit(stage: Stage, job: Callable[[], None]) -> None:
-    """Makes `job` the work of `stage`."""
-    if not _jobs:
-        atexit.register(_Trigger().arm)
+    """Makes `job` the work of `stage`. An exit handler may call this too."""
     _jobs[stage] = job
+    if not _Trigger.waiting:
+        atexit.register(_Trigger().claim)

@@ -12,7 +12,7 @@ import ctypes
 import functools
 import posixpath
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tensorquay import errors
 from tensorquay.filesystems import (
@@ -27,7 +27,7 @@ from tensorquay.filesystems import (
     WriteOptions,
     uris,
 )
-from tensorquay.filesystems.contract import copy_bytes
+from tensorquay.filesystems.contract import copy_bytes, incomplete_delete
 from tensorquay.plugins.native import abi, files
 from tensorquay.plugins.native.store import Store
 from tensorquay.threads import parallel_map
@@ -41,10 +41,11 @@ class NativeFileSystem(FileSystem):
     def __init__(self, store: Store) -> None:
         self._store = store
         self._stages = store.has("rename_file")
+        self._mkdir = "create_dir" if store.has("create_dir") else "recursively_create_dir"
         self.capabilities = Capabilities(
             atomic_write=self._stages,
             pinned_reads=False,
-            empty_directories=store.has("create_dir"),
+            empty_directories=store.has(self._mkdir),
             remote=True,  # most are, and a local one loses little to the cache
             request_size=16 << 20,  # each read is followed by a stat, so reads should be few
             max_gap=1 << 20,  # about what a network delivers in the time of one request
@@ -120,8 +121,9 @@ class NativeFileSystem(FileSystem):
             lack = "cannot reserve a head" if options.head else "has no new_writable_file"
             raise errors.UnimplementedError(f"cannot write {uri}: the plugin {lack}")
         if options.exclusive:
-            warnings.warn(
-                f"a native plugin has no atomic create: {uri} needs a single writer",
+            warnings.warn(  # without the name, so that a run of checkpoints warns once
+                "a native plugin has no atomic create: "
+                f"each new name on {uris.split(uri)[0]}:// needs a single writer",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -162,9 +164,7 @@ class NativeFileSystem(FileSystem):
         if size and self._stages and self._store.has("copy_file"):
             self._target(target, "copy to")
             staged = _staging_uri(target)
-            self._create(
-                staged, target
-            ).drop()  # makes the parents, and readies the plugin to write
+            self._create(staged, target).drop()  # makes the parents, and readies the plugin
             try:
                 self._store.transfer("copy_file", "copy", source, staged)
                 self._publish(staged, target, size)
@@ -179,10 +179,25 @@ class NativeFileSystem(FileSystem):
         self._file(source, "move")
         if self._same_file(source, target, "move"):
             return
-        if not self._stages or self._takes_names_for_prefixes(source):
-            super().rename_file(source, target)
-            return
-        self._target(target, "move to")
+        if self._stages and not self._takes_names_for_prefixes(source):
+            self._target(target, "move to")
+            with contextlib.suppress(errors.UnimplementedError):  # as between two mounts
+                self._rename(source, target)
+                return
+        super().rename_file(source, target)
+
+    def rename_dir(self, source: str, target: str) -> None:
+        """The ABI lets a plugin refuse to rename a directory, and then it is copied."""
+        inside = f"{self.canonical(target)}/".startswith(f"{self.canonical(source)}/")
+        if self._stages and not inside and not self.exists(target):
+            file = next((e.name for e in self.list_tree(source) if not e.stat.is_directory), None)
+            if file and not self._takes_names_for_prefixes(uris.join(source, file)):
+                with contextlib.suppress(*_ABSENT, errors.UnimplementedError):
+                    self._rename(source, target)
+                    return
+        super().rename_dir(source, target)
+
+    def _rename(self, source: str, target: str) -> None:
         try:
             self._store.transfer("rename_file", "move", source, target)
         except errors.NotFoundError:
@@ -223,7 +238,7 @@ class NativeFileSystem(FileSystem):
         try:
             return files.Output(self._store.open(member, f"write {uri}", name), uri)
         except errors.NotFoundError:
-            if not self._store.has("create_dir"):
+            if not self._store.has(self._mkdir):
                 raise
         self.create_dirs(uris.parent(name))
         return files.Output(self._store.open(member, f"write {uri}", name), uri)
@@ -262,12 +277,12 @@ class NativeFileSystem(FileSystem):
         if self.exists(uri):
             raise errors.AlreadyExistsError(f"cannot create the directory {uri}: it exists")
         try:
-            self._store.call("create_dir", "create the directory", uri)
+            self._store.call(self._mkdir, "create the directory", uri)
         except errors.NotFoundError:
             if (parent := uris.parent(uri)) == uri or not uris.split(parent)[1]:
                 raise
             self.create_dirs(parent)
-            self._store.call("create_dir", "create the directory", uri)
+            self._store.call(self._mkdir, "create the directory", uri)
         if not self.exists(uri):  # an object store that keeps no marker of its own accord
             handle = self._store.open("new_writable_file", f"create {uri}", uris.join(uri, ""))
             marker = files.Output(handle, uri)
@@ -284,6 +299,11 @@ class NativeFileSystem(FileSystem):
         self._store.call("delete_dir", "delete", uri)
 
     def delete_tree(self, uri: str) -> None:
+        if uris.split(uri)[1].strip("/") and not self.canonical(uri):
+            raise errors.InvalidArgumentError(
+                f"cannot delete {uri}: the plugin takes that for its root; "
+                "a path needs a third slash, as in scheme:///path"
+            )
         if not self.exists(uri):
             super().delete_tree(uri)  # which reports it
             return
@@ -301,11 +321,16 @@ class NativeFileSystem(FileSystem):
         `stat` shows a link to a directory as a directory, so a walk would go through it and
         delete what lies outside. Deleting it as a file first removes only the link.
         """
+        doubtful: dict[str, errors.Error] = {}
 
         def unlink(uri: str) -> list[str]:
+            try:
+                self._unlink(uri)
+            except errors.Error as error:
+                if self.is_directory(uri):  # or a link that will not go
+                    doubtful[uri] = error
+                return []
             with contextlib.suppress(errors.Error):
-                with contextlib.suppress(errors.FailedPreconditionError):
-                    self._store.call("delete_file", "delete", uri)
                 return [uris.join(uri, name) for name in self._store.children(uri, "delete")]
             return []
 
@@ -313,6 +338,23 @@ class NativeFileSystem(FileSystem):
         while level:
             found = parallel_map(unlink, level, self.capabilities.concurrency)
             level = [uri for children in found for uri in children]
+        if doubtful:
+            raise incomplete_delete(next(iter(doubtful.values())), (), sorted({root, *doubtful}))
+
+    def _unlink(self, uri: str) -> None:
+        """Deletes a file or a link, and leaves a directory alone."""
+        with contextlib.suppress(*_ABSENT):
+            self._store.call("delete_file", "delete", uri)
+
+    def _delete_listed(
+        self, root: str, files: Sequence[str], directories: Sequence[str], *, itself: bool
+    ) -> None:
+        """Links go first, so that what was listed through them is out of reach."""
+        if itself:
+            self._unlink(root)
+        for name in directories:  # each comes before its content
+            self._unlink(uris.join(root, name))
+        super()._delete_listed(root, files, directories, itself=itself)
 
 
 def _staging_uri(uri: str) -> str:

@@ -8,10 +8,10 @@
  *   call. Whatever the plugin hands over (the scheme array, scheme names, tables, listings,
  *   translated names) it allocates, and the host releases it with plugin_memory_free.
  * Errors.  A status arrives as TF_OK. After a failed init or new_*, no cleanup follows.
- * Threads. Filesystem operations and reads come from many threads at once. A writable file is
- *   used by one thread at a time.
- * Growth.  Members are only ever added at the end of a table, and the host reads no further than
- *   the size that the plugin states. A null member is absent.
+ * Threads. Filesystem operations and reads come from many threads at once. Calls on one
+ *   writable file never overlap.
+ * Growth.  A new member goes after all the others, and the host reads no further than the size
+ *   that the plugin states. A null member is absent.
  */
 #ifndef TENSORQUAY_FILESYSTEM_PLUGIN_H
 #define TENSORQUAY_FILESYSTEM_PLUGIN_H
