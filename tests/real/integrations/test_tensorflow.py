@@ -1,5 +1,6 @@
 """TensorFlow on MinIO, through `integrations.tensorflow.register`."""
 
+import contextlib
 import subprocess
 import sys
 import textwrap
@@ -204,6 +205,41 @@ def test_a_failed_write_leaves_the_old_file(faulty):
     with pytest.warns(RuntimeWarning, match="not written"), pytest.raises(tf.errors.OpError):
         tf.io.write_file(f"{root}/f", bytes(1 << 20))
     assert stored(f"{root}/f") == b"GOOD"
+
+
+@contextlib.contextmanager
+def interrupted(when):
+    """Raises as a signal handler does, before the first line of the callbacks that `when` picks."""
+
+    def trace(frame, event, _):
+        operation = frame.f_locals.get("operation") if frame.f_code.co_name == "call" else None
+        if operation and when(operation.__name__):
+            raise KeyboardInterrupt
+
+    sys.settrace(trace)
+    try:
+        with pytest.raises(tf.errors.CancelledError, match="interrupted"):
+            yield
+    finally:
+        sys.settrace(None)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.filterwarnings("ignore:TensorFlow dropped a file")
+def test_an_interrupted_call_fails_and_leaves_the_old_file(mem_root):
+    uri = f"{mem_root}/f"
+    tf.io.write_file(uri, b"GOOD")
+    with interrupted(lambda name: name == "member"):
+        gfile.glob(f"{mem_root}/*")
+    with interrupted(lambda name: name == "_read"):
+        gfile.GFile(uri).read()
+    file = gfile.GFile(uri, "w")
+    file.write("first half")
+    with interrupted(lambda name: name == "_append"):
+        file.write("second half")
+    with pytest.raises(tf.errors.AbortedError, match="not written"):
+        file.close()
+    assert stored(uri) == b"GOOD"
 
 
 def test_a_scheme_that_tensorflow_has_is_refused_and_nothing_is_registered(mount):

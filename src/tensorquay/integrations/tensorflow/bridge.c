@@ -2,6 +2,9 @@
  *
  * A thread that asks for the GIL after Python has begun to finalize never comes back, and
  * TensorFlow waits for its threads at exit. So every call passes a gate, which Python closes first.
+ *
+ * A signal handler can raise before a callback's first line or after its last. ctypes then returns
+ * garbage, so outcomes travel through tq_answer instead, and a call that gives none has failed.
  */
 
 #define _POSIX_C_SOURCE 200809L
@@ -27,21 +30,35 @@ static pthread_cond_t idle = PTHREAD_COND_INITIALIZER;
 static int in_flight;
 static bool closed;
 
-/* Python must set the status to TF_OK, so a call that dies on the way is no success. */
-static bool enter(TF_Status* status) {
+static _Thread_local int64_t answer;
+
+/* How Python ends a call that takes a status. `count` is -1 for a failure. */
+TQ_EXPORT void tq_answer(TF_Status* status, TF_Code code, const char* message, int64_t count) {
+  tq_set_status(status, code, message);
+  answer = count;
+}
+
+/* `outer` keeps the answer of a call that a finalizer or a signal handler has broken into. */
+static bool enter(TF_Status* status, int64_t* outer) {
   pthread_mutex_lock(&lock);
   bool admitted = !closed;
   in_flight += admitted;
   pthread_mutex_unlock(&lock);
-  if (status && admitted) tq_set_status(status, TF_INTERNAL, "the call into tensorquay was lost");
+  if (status && admitted) tq_set_status(status, TF_CANCELLED, "interrupted");
   if (status && !admitted) tq_set_status(status, TF_CANCELLED, "Python is exiting");
+  *outer = answer;
+  if (admitted) answer = -1;
   return admitted;
 }
 
-static void leave(void) {
+/* Returns the call's count. */
+static int64_t leave(int64_t outer) {
+  int64_t count = answer;
+  answer = outer;
   pthread_mutex_lock(&lock);
   if (--in_flight == 0) pthread_cond_broadcast(&idle);
   pthread_mutex_unlock(&lock);
+  return count;
 }
 
 /* Refuses new calls and waits up to a second for the others; true once there are none. */
@@ -70,18 +87,19 @@ __attribute__((constructor)) static void on_load(void) { pthread_atfork(NULL, NU
 
 #define GATED(table, member, status, parameters, arguments) \
   static void table##_##member parameters {                 \
-    if (!enter(status)) return;                             \
+    int64_t outer;                                          \
+    if (!enter(status, &outer)) return;                     \
     tq_##table.member arguments;                            \
-    leave();                                                \
+    leave(outer);                                           \
   }
 
 /* For members that return a count, or -1 on failure. */
 #define GATED_COUNT(type, table, member, parameters, arguments) \
   static type table##_##member parameters {                     \
-    if (!enter(status)) return -1;                              \
-    type count = tq_##table.member arguments;                   \
-    leave();                                                    \
-    return count;                                               \
+    int64_t outer;                                              \
+    if (!enter(status, &outer)) return -1;                      \
+    tq_##table.member arguments;                                \
+    return (type)leave(outer);                                  \
   }
 
 #define PATH const TF_Filesystem *self, const char *path
@@ -98,8 +116,6 @@ __attribute__((constructor)) static void on_load(void) { pthread_atfork(NULL, NU
         (self, status))
 
 ON_PATH_WITH(new_random_access_file, TF_RandomAccessFile*)
-ON_PATH_WITH(new_writable_file, TF_WritableFile*)
-ON_PATH_WITH(new_appendable_file, TF_WritableFile*)
 ON_PATH_WITH(new_read_only_memory_region_from_file, TF_ReadOnlyMemoryRegion*)
 ON_PATH(create_dir)
 ON_PATH(recursively_create_dir)
@@ -120,14 +136,39 @@ GATED_COUNT(int64_t, random_access_file, read,
             (self, at, n, data, status))
 
 GATED(writable_file, cleanup, NULL, (TF_WritableFile* self), (self))
-GATED(writable_file, append, status,
-      (const TF_WritableFile* self, const char* data, size_t n, TF_Status* status),
-      (self, data, n, status))
 GATED_COUNT(int64_t, writable_file, tell, (const TF_WritableFile* self, TF_Status* status),
             (self, status))
 ON_WRITER(flush)
 ON_WRITER(sync)
 ON_WRITER(close)
+
+/* Python points a writer's handle at a flag, and publishes the file only while that is set. C keeps
+ * it, because only C knows what TensorFlow was told of a call that was interrupted or refused. */
+#define WHOLE(file) (*(_Atomic bool*)(file)->plugin_file)
+
+#define OPEN_WRITER(member)                                                         \
+  static void filesystem_##member(PATH, TF_WritableFile* file, TF_Status* status) { \
+    int64_t outer;                                                                  \
+    if (!enter(status, &outer)) return;                                             \
+    tq_filesystem.member(self, path, file, status);                                 \
+    if (answer >= 0) WHOLE(file) = true;                                            \
+    leave(outer);                                                                   \
+  }
+
+OPEN_WRITER(new_writable_file)
+OPEN_WRITER(new_appendable_file)
+
+static void writable_file_append(const TF_WritableFile* self, const char* data, size_t n,
+                                 TF_Status* status) {
+  int64_t outer;
+  if (enter(status, &outer)) {
+    tq_writable_file.append(self, data, n, status);
+    if (answer < 0) WHOLE(self) = false; /* before leaving, since exit then publishes the file */
+    leave(outer);
+  } else {
+    WHOLE(self) = false;
+  }
+}
 
 GATED(read_only_memory_region, cleanup, NULL, (TF_ReadOnlyMemoryRegion* self), (self))
 

@@ -12,7 +12,7 @@ from tensorquay import errors
 from tensorquay.integrations.tensorflow.operations import EndOfFile, Operations
 from tensorquay.plugins.native import abi, exiting
 
-_SetStatus = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_char_p)
+_Answer = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_char_p, ctypes.c_int64)
 
 
 class Bridge:
@@ -27,8 +27,9 @@ class Bridge:
         )
         self._operations = Operations(lambda data: hand_over(data, len(data)))
         framework = ctypes.CDLL("libtensorflow_framework.so.2", os.RTLD_NOLOAD)
-        self._set_status = _SetStatus(("TF_SetStatus", framework))
-        ctypes.c_void_p.in_dll(self._library, "tq_set_status").value = _address(self._set_status)
+        set_status = _address(framework.TF_SetStatus)
+        ctypes.c_void_p.in_dll(self._library, "tq_set_status").value = set_status
+        self._answer = _Answer(("tq_answer", self._library))
         self._callbacks: list[object] = []
         for table in abi.TABLES:
             slots = (ctypes.c_void_p * len(table.prototypes)).in_dll(
@@ -53,22 +54,21 @@ class Bridge:
         finally:
             variable.value = None
 
-    def _wrap(self, operation: Callable[..., int | None]) -> Callable[..., int | None]:
-        set_status = self._set_status
+    def _wrap(self, operation: Callable[..., int | None]) -> Callable[..., int]:
+        answer = self._answer
 
-        def call(*arguments: Any) -> int | None:
+        def call(*arguments: Any) -> int:
             *values, status = arguments
             try:
-                result = operation(*values)
+                count = operation(*values)
             except EndOfFile as end:
-                set_status(status, errors.Code.OUT_OF_RANGE, b"end of file")
-                return end.count
+                answer(status, errors.Code.OUT_OF_RANGE, b"end of file", end.count)
             except BaseException as failure:
                 code, message = _describe(failure)
-                set_status(status, code, message.encode(errors="backslashreplace"))
-                return -1
-            set_status(status, errors.Code.OK, b"")
-            return result
+                answer(status, code, message.encode(errors="backslashreplace"), -1)
+            else:
+                answer(status, errors.Code.OK, b"", count or 0)
+            return 0  # ctypes wants a number, and C ignores it
 
         return call
 

@@ -46,12 +46,34 @@ class _Span(ctypes.Structure):
     _fields_ = (("data", ctypes.c_void_p), ("length", ctypes.c_uint64))
 
 
+class _Writer(Stream):
+    """A stream that is never published once bytes have gone missing from it."""
+
+    def __init__(self, uri: str, append: bool) -> None:
+        super().__init__(uri, append)
+        self.whole = ctypes.c_bool()
+        """Kept by bridge.c."""
+
+    def publish(self) -> None:
+        self._check()
+        super().publish()
+
+    def finish(self) -> None:
+        self._check()
+        super().finish()
+
+    def _check(self) -> None:
+        if not self.whole:
+            self.abort()
+            raise errors.AbortedError(f"{self._uri} was not written: an earlier write failed")
+
+
 class Operations:
     def __init__(self, hand_over: Callable[[bytes], int]) -> None:
         """`hand_over` copies bytes to memory that TensorFlow will free, and gives its address."""
         self._hand_over = hand_over
         self._readers: dict[int, RandomAccessFile] = {}
-        self._writers: dict[int, Stream] = {}
+        self._writers: dict[int, _Writer] = {}
         self._regions: dict[int, tuple[_Span, object]] = {}
         on_paths: dict[str, Callable[..., int | None]] = {
             "new_random_access_file": self._open_read,
@@ -93,8 +115,8 @@ class Operations:
 
     def close_all(self) -> None:
         """Publishes the files that TensorFlow left open. No call may come after this."""
-        while self._writers:
-            _drop(self._writers.popitem()[1])
+        for writer in self._writers.values():  # kept, since C still writes to their flags
+            _drop(writer)
         while self._readers:
             self._readers.popitem()[1].close()
 
@@ -112,9 +134,9 @@ class Operations:
         return count
 
     def _open_write(self, uri: str, file: _Pointer, *, append: bool) -> None:
-        writer = Stream(uri, append)
-        file[0] = id(writer)
-        self._writers[id(writer)] = writer
+        writer = _Writer(uri, append)
+        file[0] = ctypes.addressof(writer.whole)
+        self._writers[file[0]] = writer
 
     def _append(self, file: _Pointer, address: int | None, size: int) -> None:
         if size:
@@ -150,7 +172,7 @@ def _on_path(operation: Callable[..., int | None]) -> Callable[..., int | None]:
     return member
 
 
-def _drop(writer: Stream) -> None:
+def _drop(writer: _Writer) -> None:
     """TensorFlow drops files without closing them, and counts on their content being kept."""
     try:
         writer.finish()
