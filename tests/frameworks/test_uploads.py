@@ -3,6 +3,7 @@
 import itertools
 import threading
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -15,7 +16,6 @@ from tensorquay.checkpoint.staging import Staged, read_staged
 from tensorquay.checksums import CRC32C
 from tensorquay.filesystems import Capabilities, RandomAccessFile
 from tensorquay.formats.description import MAX_CHUNK_SIZE, Extent, Piece, Source, StoredTensor
-from tensorquay.formats.dtypes import BFLOAT16
 from tensorquay.formats.opening import open_catalog
 from tensorquay.formats.planner import Planner
 from tensorquay.frameworks import adapter_named, slots
@@ -69,7 +69,7 @@ def load_all(uri, devices):
 def test_tensors_of_every_size_reach_several_devices(root, monkeypatch):
     monkeypatch.setattr(slots, "SLOT_SIZE", 1 << 20)
     shapes = [(), (0, 3), (7,), (1100, 1000), (3, 5), (1, 2, 600_000), (1 << 19,)]
-    state = {str(shape): random_array(shape, BFLOAT16) for shape in shapes}
+    state = {str(shape): random_array(shape, ml_dtypes.bfloat16) for shape in shapes}
     tq.save(f"{root}/m", state, max_shard_size="3MB")
     assert_same(load_all(f"{root}/m", [Device(), Device()]), state)
 
