@@ -8,6 +8,8 @@ import pytest
 
 import tensorquay as tq
 from harness.tensors import assert_same, flip, names_in, random_array, read_bytes
+from tensorquay.filesystems import MemoryFileSystem
+from tensorquay.testing import FaultyFileSystem
 
 STATE = {
     "h.0.w": random_array([5, 4]),
@@ -53,6 +55,21 @@ def test_keys_are_names_or_patterns(tmp_path, cli, keys, names):
     tq.save(tmp_path / "a", STATE)
     cli("convert", tmp_path / "a", tmp_path / "b", *(f"--keys={key}" for key in keys))
     assert list(tq.load(tmp_path / "b")) == names
+
+
+def test_exclude_applies_after_keys(tmp_path, cli):
+    tq.save(tmp_path / "a", STATE)
+    cli("convert", tmp_path / "a", tmp_path / "b", "--keys", "h.*", "--exclude", "*.0.*")
+    assert list(tq.load(tmp_path / "b")) == ["h.1.w"]
+
+
+def test_the_headers_of_an_archive_are_not_fetched_one_by_one(mount, mem_root, cli):
+    filesystem = FaultyFileSystem(MemoryFileSystem())
+    uri = f"{mount(filesystem)}run/a.npz"
+    tq.save(uri, {f"w{number}": np.ones(4) for number in range(200)})
+    traffic = tq.metrics.Reader()
+    assert cli("convert", uri, f"{mem_root}/b").status == 0
+    assert 0 < filesystem.count("read") - traffic.read("tensors.reads") < 10
 
 
 def test_one_tensor_becomes_an_npy_and_back(tmp_path, cli):

@@ -121,3 +121,24 @@ def test_large_tensors_are_compared_a_window_at_a_time(cli, tmp_path, monkeypatc
         tracemalloc.stop()
     (row,) = json.loads(result.out)["tensors"]
     assert (row["differing_elements"], row["largest_difference"]) == (2, 9)
+
+
+def test_keys_and_exclude_choose_from_both_sides(diff):
+    a = {"w": np.ones(2), "only.a": np.ones(1), "step": 1}
+    b = {"w": np.ones(2), "only.b": np.ones(1), "step": 2}
+    assert diff(a, b, "--keys", "w").out == "0 of 1 tensors differ\n"
+    assert diff(a, b, "--exclude", "only.*").out.endswith("1 tensors differ, and 1 other values\n")
+    assert diff(a, b, "--keys", "only.*", "--exclude", "only.a").out.count("only in") == 1
+    assert diff(a, b, "--exclude", "absent").status == 2
+
+
+def test_fortran_order_is_read_once(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(comparison, "_WINDOW_SIZE", 256 << 10)
+    array = np.zeros((64, 32, 256), order="F")
+    np.save(tmp_path / "a.npy", array)
+    array[3, 5, 200] = 2
+    np.save(tmp_path / "b.npy", array)
+    traffic = tq.metrics.Reader()
+    report = json.loads(cli("diff", tmp_path / "a.npy", tmp_path / "b.npy", "--json").out)
+    assert (report["tensors"][0]["differing_elements"], report["largest_difference"]) == (1, 2)
+    assert traffic.read("tensors.bytes") == 2 * array.nbytes

@@ -142,12 +142,31 @@ def test_writers_stream_blocks_that_are_reused(root, name):
 
 def test_an_object_array_is_refused_and_its_neighbours_load(mem_root, put):
     objects = np.array([{}])
-    with pytest.raises(errors.InvalidArgumentError, match="object array"):
+    with pytest.raises(errors.UnimplementedError, match="object array"):
         tq.load(put(f"{mem_root}/a.npy", written(np.save, objects)))
     uri = put(f"{mem_root}/a.npz", written(np.savez, w=CUBE, config=objects))
-    with pytest.raises(errors.InvalidArgumentError, match="'config'.*object array.*keys="):
+    with pytest.raises(errors.UnimplementedError, match="'config'.*object array.*keys="):
         tq.load(uri)
     assert list(tq.load(uri, keys=["w"])) == ["w"]
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_an_object_array_is_listed_verified_and_can_be_excluded(mem_root, put, cli, save):
+    uri = put(f"{mem_root}/a.npz", written(save, w=CUBE, config=np.array([{"lr": 1}, None])))
+    assert cli("inspect", uri).out.splitlines()[2].split()[:3] == ["config", "object", "[2]"]
+    assert tq.verify(uri).verified == ("w", "config")
+    for command in ("convert", "diff"):
+        assert "--exclude" in cli(command, uri, uri).err
+    assert cli("convert", uri, f"{mem_root}/b", "--exclude", "config").status == 0
+    assert cli("diff", uri, f"{mem_root}/b", "--exclude", "config").status == 0
+
+
+def test_a_damaged_object_array_is_found(mem_root, put):
+    data = written(np.savez, config=np.array([{"rate": 1}]))
+    with pytest.raises(errors.DataLossError, match="'config'.*checksum"):
+        tq.verify(put(f"{mem_root}/a.npz", data.replace(b"rate", b"late")))
+    with pytest.raises(errors.DataLossError, match="more bytes"):
+        tq.load(put(f"{mem_root}/a.npz", data.replace(b"(1,), }         ", b"(9999999999,), }")))
 
 
 def test_a_changed_byte_of_a_header_or_of_data_is_caught(mem_root, put):

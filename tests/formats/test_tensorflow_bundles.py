@@ -15,7 +15,7 @@ import tensorquay as tq
 from tensorquay import errors
 from tensorquay.formats.opening import open_catalog
 from tensorquay.formats.shapes import cover
-from tensorquay.formats.tensorflow import partitions, snappy, table, wire
+from tensorquay.formats.tensorflow import partitions, snappy, table, variants, wire
 from tensorquay.testing import CrashableFileSystem
 
 GRID = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -93,6 +93,39 @@ def test_a_checkpoint_file_names_the_latest_in_its_own_directory(mem_root, put, 
     )
     state = put(f"{mem_root}/checkpoint", text.encode())
     assert which(mem_root) == which(state) == 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        'model_checkpoint_path: "c-2"\r\n',
+        r'model_checkpoint_path: "C:\\Users\\me\\run\\c-2"',
+        r'model_checkpoint_path: "D:/run\\c-2"',
+        r'model_checkpoint_path: "\\\\server\\share\\c-2"',
+        r'model_checkpoint_path: ".\\c-2"',
+        '\r\n# model_checkpoint_path: "c-3"\r\n\tmodel_checkpoint_path:\t"./c-2"  # not "c-3"',
+        'all_model_checkpoint_paths: "c-3"\nmodel_checkpoint_path: "c-2"',
+    ],
+)
+def test_a_checkpoint_file_from_windows_or_edited_by_hand(mem_root, put, text, encoding):
+    for number in (2, 3):
+        tq.save(f"{mem_root}/c-{number}.index", version(number))
+    put(f"{mem_root}/checkpoint", text.encode(encoding))
+    assert which(mem_root) == 2
+
+
+def test_variants_return_as_variants_and_every_byte_is_checked(mem_root, put):
+    state = np.array([variants.Variant(b"one\0"), variants.Variant(b"")], object)
+    tq.save(f"{mem_root}/c.index", {"state": state})
+    loaded = tq.load(f"{mem_root}/c")["state"]
+    assert [(type(x), x) for x in loaded] == [(type(x), x) for x in state]
+    with tq.open(f"{mem_root}/c{DATA}", "rb") as file:
+        data = file.read()
+    for at, bit in itertools.product(range(len(data)), (1, 128)):
+        put(f"{mem_root}/c{DATA}", data[:at] + bytes([data[at] ^ bit]) + data[at + 1 :])
+        with pytest.raises(errors.DataLossError, match="'state'"):
+            tq.load(f"{mem_root}/c")
 
 
 def test_a_missing_part_of_a_checkpoint_is_data_loss_and_not_a_fresh_start(mem_root, put, sample):

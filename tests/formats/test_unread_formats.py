@@ -48,6 +48,21 @@ def test_a_v1_checkpoint_is_named(mem_root, copy_sample, put):
             tq.load(uri)
 
 
+def test_a_directory_of_v1_shards_is_named_and_a_data_set_is_not(mem_root, copy_sample, put):
+    copy_sample("v1.ckpt", f"{mem_root}/old/export-00000-of-00001")
+    with pytest.raises(tq.errors.UnimplementedError, match="TensorFlow V1"):
+        tq.load(f"{mem_root}/old")
+    put(f"{mem_root}/data/train-00000-of-00001", b"records")
+    with pytest.raises(tq.errors.NotFoundError):
+        tq.load(f"{mem_root}/data")
+
+
+def test_an_index_of_keras_shards_is_named(mem_root, put):
+    index = b'{"weight_map": {"/layers/dense/vars": ["m_00000.weights.h5"]}}'
+    with pytest.raises(tq.errors.UnimplementedError, match="Keras"):
+        tq.load(put(f"{mem_root}/m.weights.json", index))
+
+
 @pytest.mark.parametrize(
     ("names", "named"),
     [

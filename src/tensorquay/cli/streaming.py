@@ -111,7 +111,9 @@ class Job:
 
 
 def _left_out(source: Catalog, format: str) -> list[str]:
-    notices = [f"left out {summary(source.omissions)}"] if source.omissions else []
+    notices = []
+    if source.omissions:
+        notices.append(f"left out {summary(source.omissions)}, except for dense tensors inside")
     if format == "safetensors":
         return notices
     if source.metadata:

@@ -64,7 +64,7 @@ def compare(
 
     for result, (a, b) in zip(results, pairs, strict=True):
         itemsize = max(a.dtype.itemsize, b.dtype.itemsize)
-        for region in _windows(a.shape, max(_WINDOW_SIZE // itemsize, 1)):
+        for region in _windows(a.shape, _axis_order(a, b), max(_WINDOW_SIZE // itemsize, 1)):
             size = itemsize * math.prod(a.shape if region is None else map(len, region))
             if held + size > _WINDOW_SIZE:
                 settle()
@@ -78,17 +78,32 @@ def compare(
     return results
 
 
-def _windows(shape: Shape, limit: int) -> Iterator[Region | None]:
-    """Consecutive regions of at most `limit` elements."""
-    if math.prod(shape) <= limit:
+def _axis_order(a: StoredTensor, b: StoredTensor) -> list[int]:
+    """The axes, slowest first, as they are stored. Against that order every window reads it all.
+
+    If the two disagree, a compressed one has its way, since it costs the most to read again.
+    """
+    axes = list(range(len(a.shape)))
+    if a.nbytes + b.nbytes <= _WINDOW_SIZE:
+        return axes
+    piece = max((a.pieces[0], b.pieces[0]), key=lambda piece: piece.extent.source.sequential)
+    strides = piece.strides
+    return sorted(axes, key=strides.__getitem__, reverse=True) if strides else axes
+
+
+def _windows(whole: Shape, order: Sequence[int], limit: int) -> Iterator[Region | None]:
+    """Regions of at most `limit` elements, consecutive if the axes are taken in `order`."""
+    if math.prod(whole) <= limit:
         yield None
         return
+    shape = [whole[axis] for axis in order]
     axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= limit)
     rows = limit // math.prod(shape[axis + 1 :])
     for outer in itertools.product(*map(range, shape[:axis])):
         for start in range(0, shape[axis], rows):
             run = range(shape[axis])[start : start + rows]
-            yield (*(range(at, at + 1) for at in outer), run, *map(range, shape[axis + 1 :]))
+            region = (*(range(at, at + 1) for at in outer), run, *map(range, shape[axis + 1 :]))
+            yield tuple(region[order.index(axis)] for axis in range(len(whole)))
 
 
 def _is_integer(dtype: DType) -> bool:

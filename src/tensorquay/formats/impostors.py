@@ -91,6 +91,13 @@ def diagnose_archive(uri: str, members: Collection[str]) -> errors.Error:
     return _unread(uri, f"is a zip archive of other files ({listing(members, 3)})", _UNPACK)
 
 
+def diagnose_index(uri: str, head: bytes) -> errors.Error | None:
+    """The error for JSON that starts with `head`, if it is the index of another format."""
+    if b'"weight_map"' in head and b'.weights.h5"' in head:
+        return _unread(uri, "is the index of Keras weights in HDF5 files")
+    return None
+
+
 def diagnose_directory(uri: str, names: Collection[str]) -> errors.Error | None:
     """The error for a directory whose files show it to be a checkpoint of another format."""
     for what, marks in _DIRECTORIES.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import posixpath
 import re
 
 from tensorquay import errors
@@ -15,6 +16,8 @@ from tensorquay.text import listing, quote
 
 _FILE_NAME = re.compile(r".*\.[A-Za-z]{2,}")
 _ONE_OF_MANY = re.compile(r".*-\d+-of-\d+(\.\w+)?")
+_FIRST_OF_V1 = re.compile(r".*(?<!\.data)-00000-of-\d{5}")
+_ABSOLUTE = re.compile(r"/|[A-Za-z][\w+.-]*:/")  # from the root, a drive or a scheme
 _ABSENT = (errors.NotFoundError, errors.FailedPreconditionError, errors.PermissionDeniedError)
 
 _USUAL_NAMES = (SINGLE_FILE_NAME, INDEX_NAME)
@@ -76,19 +79,26 @@ def open_latest(filesystem: FileSystem, state: RandomAccessFile) -> RandomAccess
     if not path or "\0" in path:
         raise errors.DataLossError(f"{state.uri} is damaged: it names no checkpoint")
     directory = uris.parent(state.uri)
-    relative = path.removeprefix(uris.join(directory, ""))
-    relative = relative.removeprefix(uris.join(filesystem.canonical(directory), ""))
-    if relative.startswith("/") or uris.split(relative)[0] or ".." in relative.split("/"):
-        relative = uris.basename(relative)
-    prefix = uris.join(directory, relative)
-    if file := _open_prefix(filesystem, prefix):
-        return file
+    for spelling in dict.fromkeys([path, path.replace("\\", "/")]):  # the second is from Windows
+        relative = spelling.removeprefix(uris.join(directory, ""))
+        relative = relative.removeprefix(uris.join(filesystem.canonical(directory), ""))
+        if _ABSOLUTE.match(relative) or ".." in re.split(r"[/\\]", relative):
+            relative = uris.basename(relative)
+        prefix = uris.join(directory, posixpath.normpath(relative))
+        if file := _open_prefix(filesystem, prefix):
+            return file
     with contextlib.suppress(*_ABSENT, errors.InvalidArgumentError):
         return filesystem.open_read(prefix, HEAD_OPTIONS)  # a V1 checkpoint has no index
     raise errors.DataLossError(
         f"{state.uri} names the checkpoint {quote(path)}, which is not in its directory; "
         "load a checkpoint by its prefix"
     )
+
+
+def is_table(file: RandomAccessFile) -> bool:
+    """Whether `file` ends as a TensorFlow index does, or a V1 checkpoint."""
+    size = len(tensorflow.TABLE_MARK)
+    return file.read(max(file.size - size, 0), size) == tensorflow.TABLE_MARK
 
 
 def is_taken(filesystem: FileSystem, uri: str) -> bool:
@@ -147,15 +157,18 @@ def _find_in_directory(filesystem: FileSystem, uri: str) -> str:
         raise errors.FailedPreconditionError(
             f"{uri} holds several checkpoints; load one by name: {listing(found)}"
         )
-    if not found:
-        raise _no_checkpoint(uri, names)
-    return found[0]
+    if found:
+        return found[0]
+    if first := next(filter(_FIRST_OF_V1.fullmatch, names), None):  # a data set may be named so too
+        with filesystem.open_read(uris.join(uri, first)) as file:
+            if is_table(file):
+                return first
+    raise _no_checkpoint(uri, names)
 
 
 def _no_checkpoint(uri: str, names: list[str]) -> errors.Error:
     shards = [name for name in names if _ONE_OF_MANY.fullmatch(name)]
-    loadable = [name for name in shards if "." not in name]  # V1 checkpoints have no index
-    loadable += [name for name in names if name.lower().endswith(_LOADABLE_SUFFIXES)]
+    loadable = [name for name in names if name.lower().endswith(_LOADABLE_SUFFIXES)]
     why = ""
     if any(name.endswith(".safetensors") for name in shards):
         why = f": it has shards but no {INDEX_NAME}, so no save finished"

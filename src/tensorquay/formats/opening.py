@@ -22,8 +22,9 @@ _SNIFF_SIZE = 1024
 
 _ZIP_MARKS = (b"PK\x03\x04", b"PK\x05\x06")
 _NPY_MARK = b"\x93NUMPY"
-_OLD_PYTORCH_MARK = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-_STATE_MARK = b"model_checkpoint_path"
+_OLD_PYTORCH_NUMBER = 0x1950A86A20F9469CFC6C
+_OLD_PYTORCH_MARK = b"\x8a\x0a" + _OLD_PYTORCH_NUMBER.to_bytes(10, "little")
+_OLD_PYTORCH_TEXT_MARK = b"L%d" % _OLD_PYTORCH_NUMBER  # with pickle_protocol=1
 
 
 def open_catalog(uri: uris.UriLike, *, verify: bool = True) -> Catalog:
@@ -40,7 +41,7 @@ def _open_file(filesystem: FileSystem, uri: str, file: RandomAccessFile, verify:
     """Opens a file of tensors, or one that points to others, and takes ownership of `file`."""
     try:
         head = file.read(0, _SNIFF_SIZE)
-        if head.startswith(_STATE_MARK):
+        if tensorflow.is_state(head):
             with file:
                 file = locating.open_latest(filesystem, file)
             head = file.read(0, _SNIFF_SIZE)
@@ -63,7 +64,9 @@ def _describe(source: Source, head: bytes, verify: bool) -> Catalog | None:
         from tensorquay.formats.numpy.reading import open_npy
 
         return open_npy(source)
-    if head.startswith(b"\x80") and _OLD_PYTORCH_MARK in head[:32]:
+    if head.startswith(_OLD_PYTORCH_TEXT_MARK) or (
+        head.startswith(b"\x80") and _OLD_PYTORCH_MARK in head[:32]
+    ):
         from tensorquay.formats.pytorch import legacy
 
         return legacy.open_file(source)
@@ -95,8 +98,10 @@ def _open_index(
         raise impostors.diagnose(shard.file.uri, head, shard.file.size)
 
     if head.decode(json.detect_encoding(head), errors="replace").lstrip().startswith("{"):
+        if error := impostors.diagnose_index(file.uri, head):
+            raise error
         return ShardedCatalog(filesystem, uri, file, indexes.read(file), describe_shard)
-    if file.read(max(file.size - 8, 0), 8) == tensorflow.TABLE_MARK:
+    if locating.is_table(file):
         from tensorquay.formats.tensorflow.reading import BundleCatalog
 
         return BundleCatalog(filesystem, uri, file)

@@ -260,3 +260,9 @@ def test_a_remote_file_costs_few_requests_and_one_tensor_little_more_than_itself
     assert one.requests == 3
     assert one.downloaded < 200_000 + (400 << 10)
     assert whole.requests <= 8
+
+
+def test_the_old_format_is_recognised_with_the_first_binary_pickle_protocol(tmp_path):
+    options = {"pickle_protocol": 1, "_use_new_zipfile_serialization": False}
+    torch.save({"w": torch.arange(3)}, tmp_path / "old.pt", **options)
+    assert tq.load(tmp_path / "old.pt")["w"].tolist() == [0, 1, 2]

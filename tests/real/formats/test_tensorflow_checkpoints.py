@@ -167,13 +167,19 @@ def test_an_object_checkpoint_survives_an_edit(tmp_path):
     assert variable.numpy().tolist() == [2, 4]
 
 
-def test_an_iterators_state_is_named_and_can_be_left_out(tmp_path):
-    iterator = iter(tf.data.Dataset.range(5))
+def test_an_iterators_state_is_carried_over_or_left_out(tmp_path, cli):
+    iterator, fresh = (iter(tf.data.Dataset.range(5)) for _ in range(2))
+    next(iterator), next(iterator)
     prefix = tf.train.Checkpoint(data=iterator, v=tf.Variable(3)).write(f"{tmp_path}/c")
-    with pytest.raises(tq.errors.UnimplementedError, match="ITERATOR.*variant.*keys="):
-        tq.load(prefix)
-    assert tq.load(prefix, keys=["v" + VALUE]) == {"v" + VALUE: 3}
-    assert len(tq.verify(prefix).unverified) == 1
+    assert tq.verify(prefix).unverified == ()
+    assert cli("convert", prefix, tmp_path / "copy.index").status == 0
+    tf.train.Checkpoint(data=fresh, v=tf.Variable(0)).read(f"{tmp_path}/copy").assert_consumed()
+    assert next(fresh) == 2
+    assert (
+        "ITERATOR_STATE'; leave tensors out with --ex" in cli("convert", prefix, tmp_path / "s").err
+    )
+    assert cli("convert", prefix, tmp_path / "s", "--exclude", "data/*").status == 0
+    assert tq.load(tmp_path / "s") == {"v" + VALUE: 3}
 
 
 def test_tensorflow_sees_the_old_or_the_new_after_a_kill_at_any_call(tmp_path, mount):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import click
@@ -12,6 +12,7 @@ import numpy as np
 
 from tensorquay import errors
 from tensorquay.cli import output
+from tensorquay.cli.selection import choose, exclude_option, keys_option
 from tensorquay.formats.comparison import Difference, Tolerance, compare
 from tensorquay.formats.description import Catalog, StoredTensor
 from tensorquay.formats.opening import open_catalog
@@ -34,12 +35,21 @@ def _tolerance(context: click.Context, parameter: click.Parameter, value: float)
 @click.command("diff")
 @click.argument("a")
 @click.argument("b")
+@keys_option
+@exclude_option
 @click.option("--atol", default=0.0, callback=_tolerance, help="Allow numbers this far apart.")
 @click.option("--rtol", default=0.0, callback=_tolerance, help="Allow this fraction of B as well.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 @click.pass_context
 def command(
-    context: click.Context, a: str, b: str, atol: float, rtol: float, as_json: bool
+    context: click.Context,
+    a: str,
+    b: str,
+    keys: Sequence[str],
+    exclude: Sequence[str],
+    atol: float,
+    rtol: float,
+    as_json: bool,
 ) -> None:
     """Compare two checkpoints of any formats: names, shapes, dtypes and values.
 
@@ -50,8 +60,10 @@ def command(
             for catalog in (first, second):
                 for omission in catalog.omissions:
                     output.notice(f"not compared, in {catalog.uri}: {omission}")
-            rows = _compare_tensors(first, second, Tolerance(atol, rtol))
-            values = list(_compare_values(first, second))
+            names = dict.fromkeys([*first.names, *second.names])
+            chosen = set(choose(f"{a} with {b}", names, keys, exclude))
+            rows = _compare_tensors(first, second, chosen, Tolerance(atol, rtol))
+            values = [] if keys else list(_compare_values(first, second))
     except Exception as error:  # the usual status for a failure would read as "they differ"
         if os.environ.get("TENSORQUAY_TRACEBACK"):
             raise
@@ -73,8 +85,13 @@ def command(
     context.exit(_DIFFERENT if different or values else 0)
 
 
-def _compare_tensors(first: Catalog, second: Catalog, tolerance: Tolerance) -> list[_Row]:
-    left, right = ({t.name: t for t in c.select(c.names)} for c in (first, second))
+def _compare_tensors(
+    first: Catalog, second: Catalog, chosen: set[str], tolerance: Tolerance
+) -> list[_Row]:
+    left, right = (
+        {tensor.name: tensor for tensor in side.select([n for n in side.names if n in chosen])}
+        for side in (first, second)
+    )
     names = [n for n in left if n in right and left[n].shape == right[n].shape]
     pairs = [(left[name], right[name]) for name in names]
     total = sum(a.nbytes + b.nbytes for a, b in pairs)

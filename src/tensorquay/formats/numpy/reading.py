@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection
+
+import numpy as np
 
 from tensorquay import errors
 from tensorquay.checksums import CRC32
@@ -10,17 +13,22 @@ from tensorquay.formats.description import Catalog, Extent, Piece, Source, Store
 from tensorquay.formats.dtypes import UINT8, native
 from tensorquay.formats.numpy import header as headers
 from tensorquay.formats.numpy.header import Header
+from tensorquay.formats.refusals import refused
 from tensorquay.formats.structure import Leaf, Structure, natural_name
 from tensorquay.formats.zip.reading import Archive, Opened
 from tensorquay.text import quote
 
 SUFFIX = ".npy"
 
+_PICKLED = "is an object array, which is a pickle, and tensorquay runs no code from a file"
+
 
 def open_npy(source: Source) -> Catalog:
     """Reads the header. The format has no checksum."""
     file, name = source.file, natural_name(())
     header, data = _read_header(file.uri, lambda length: file.read(0, length), file.size)
+    if header.dtype.hasobject:
+        raise errors.UnimplementedError(f"{file.uri} {_PICKLED}")
     piece = header.piece(Extent(source, len(data), header.nbytes))
     tensor = StoredTensor(name, native(header.dtype), header.shape, (piece,))
     return Catalog(file.uri, "npy", {name: tensor}, [source], structure=Structure(Leaf(name)))
@@ -60,6 +68,9 @@ class NpzCatalog(Catalog):
             return StoredTensor(name, UINT8, (member.size,), (Piece(extent, (member.size,)),))
         subject = f"array {quote(name)} of {self.uri}"
         header, data = _read_header(subject, opened.peek, member.size)
+        if header.dtype.hasobject:
+            piece = refused(Piece(extent, header.shape), f"{subject} {_PICKLED}")
+            return StoredTensor(name, np.dtype(object), header.shape, (piece,))
         # Taking the header's share out of the CRC lets the data be checked in its destination.
         size = header.nbytes
         crc = CRC32.combine(CRC32.update(data), member.crc, size)
@@ -73,16 +84,15 @@ def _read_header(subject: str, peek: Callable[[int], bytes], size: int) -> tuple
     """The header of a ``.npy`` of `size` bytes, and the bytes that it takes."""
     try:
         header, data = headers.read(peek)
-        if header.dtype.hasobject:
-            raise errors.InvalidTypeError(
-                f"{subject} is an object array, which is a pickle, and tensorquay runs no code "
-                "from a file; the other arrays of an .npz can be loaded with keys="
-            )
-        spare = size - len(data) - header.nbytes
+        pickled = header.dtype.hasobject  # and then each element takes a byte or more
+        spare = size - len(data) - (math.prod(header.shape) if pickled else header.nbytes)
         if spare < 0:
             raise EOFError(f"{header.dtype}{list(header.shape)} needs {-spare} more bytes")
-        if spare:
-            raise ValueError(f"it has {spare} bytes after {header.dtype}{list(header.shape)}")
+        if spare and not pickled:
+            raise ValueError(
+                f"it has {spare} bytes after {header.dtype}{list(header.shape)}; "
+                "if those are further arrays, save them together as an .npz"
+            )
     except errors.Error:
         raise
     except EOFError as cause:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import json
 import os
 import re
 
@@ -14,7 +15,10 @@ TABLE_MARK = (0xDB4775248B80FB57).to_bytes(8, "little")
 """What an index ends with."""
 
 _DATA_FILE = re.compile(r"(.+)\.data-\d{5}-of-\d{5}", re.DOTALL)
-_LATEST = re.compile(rb"""^\s*model_checkpoint_path *: *(["'])(.+)\1\s*?$""", re.MULTILINE)
+_STATE_START = re.compile(rb"(\s|#.*\n)*(all_)?model_checkpoint_path")
+_LATEST = re.compile(
+    rb"""^[ \t]*model_checkpoint_path[ \t]*:[ \t]*(["'])((?:\\.|(?!\1)[^\\\n])+)\1""", re.MULTILINE
+)
 _ESCAPE = re.compile(rb"""\\(?:[0-3][0-7]{2}|x[0-9a-fA-F]{2}|[\\"'nrt])""")
 
 
@@ -27,8 +31,18 @@ def prefix_of_data_file(uri: str) -> str | None:
     return match[1] if match else None
 
 
+def is_state(head: bytes) -> bool:
+    """Whether a file that starts with `head` is a ``checkpoint`` file."""
+    return _STATE_START.match(_as_utf8(head)) is not None
+
+
 def latest_prefix(state: bytes) -> str | None:
     """The path that a ``checkpoint`` file gives, or None if this is not such a file."""
-    if not (match := _LATEST.search(state)):
+    if not (match := _LATEST.search(_as_utf8(state))):
         return None
     return os.fsdecode(_ESCAPE.sub(lambda escape: codecs.escape_decode(escape[0])[0], match[2]))
+
+
+def _as_utf8(text: bytes) -> bytes:
+    """People edit these files, and Windows then adds a byte order mark or saves UTF-16."""
+    return text.decode(json.detect_encoding(text), errors="replace").encode()

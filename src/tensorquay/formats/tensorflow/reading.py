@@ -7,24 +7,38 @@ import math
 import os
 import threading
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import Any
 
 from tensorquay import errors
-from tensorquay.checksums import CRC32C
+from tensorquay.checksums import CRC32C, Crc
 from tensorquay.filesystems import FileSystem, RandomAccessFile
 from tensorquay.formats.description import Catalog, Extent, Piece, Source, StoredTensor
 from tensorquay.formats.directory.reading import MAX_OPEN_SHARDS, ReopeningFile
-from tensorquay.formats.dtypes import Array, DType, Shape, dtype_named
+from tensorquay.formats.dtypes import DType, Shape, dtype_named
+from tensorquay.formats.refusals import refused
 from tensorquay.formats.shapes import checked_shape, cover
 from tensorquay.formats.tensorflow import index as indexes
 from tensorquay.formats.tensorflow import names as file_names
-from tensorquay.formats.tensorflow import partitions, strings
+from tensorquay.formats.tensorflow import partitions, strings, variants
 from tensorquay.formats.tensorflow.index import DTYPE_NAMES, STRING, VARIANT, Entry
 from tensorquay.text import quote
 from tensorquay.threads import parallel_map
 
 _Part = tuple[Entry, Shape | None]
 """Stored bytes of a tensor, and where in it they belong."""
+
+_CODECS: dict[int, tuple[Callable[..., Any], ...]] = {
+    STRING: (strings.tensor_crc, strings.decode),
+    VARIANT: (variants.tensor_crc, variants.decode),
+}
+
+
+class _WholeCrc(Crc):
+    """The CRC of one stored tensor, which is only ever read whole."""
+
+    def __reduce__(self) -> tuple[Any, ...]:  # the plain CRCs pickle as their names
+        return type(self), (self.name, self.polynomial, self.update)
 
 
 class BundleCatalog(Catalog):
@@ -122,18 +136,14 @@ class BundleCatalog(Catalog):
         subject = f"tensor {quote(name)} of {source.file.uri}"
         if self._index.big_endian and not dtype.hasobject:
             return piece._replace(dtype=dtype.newbyteorder(">"))
-        if code == STRING and not self._index.big_endian:
-            return piece._replace(
-                extent=piece.extent._replace(crc=strings.checksum(subject, shape)),
-                decode=functools.partial(strings.decode, subject, shape),
-            )
-        what = {
-            STRING: "holds strings from a big-endian machine",
-            VARIANT: "is a variant, such as an iterator's state, which only TensorFlow can decode",
-        }.get(code, f"has the unknown TensorFlow dtype {code}")
-        return piece._replace(
-            extent=Extent(source, offset, size), decode=functools.partial(_refuse, subject, what)
-        )
+        if code in _CODECS and not self._index.big_endian:
+            crc_of, decode = (functools.partial(step, subject, shape) for step in _CODECS[code])
+            whole = _WholeCrc(CRC32C.name, CRC32C.polynomial, crc_of)
+            return piece._replace(extent=piece.extent._replace(crc=whole), decode=decode)
+        what = f"has the unknown TensorFlow dtype {code}"
+        if code in _CODECS:
+            what = "holds strings or variants from a big-endian machine"
+        return refused(Piece(Extent(source, offset, size), shape, corner), f"{subject} {what}")
 
     def _open_shards(self, shards: Collection[int]) -> None:
         # A forked child must not wait for a lock that one of its parent's threads held.
@@ -186,7 +196,3 @@ class BundleCatalog(Catalog):
         except errors.NotFoundError:
             pass
         raise errors.AbortedError(f"{self.uri} was replaced or removed while it was being read")
-
-
-def _refuse(subject: str, what: str, data: Array) -> Array:
-    raise errors.UnimplementedError(f"{subject} {what}; leave it out with keys=")

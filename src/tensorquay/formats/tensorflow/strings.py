@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import struct
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from tensorquay import errors
-from tensorquay.checksums import CRC32C, Crc
+from tensorquay.checksums import CRC32C
 from tensorquay.formats.dtypes import Array, Shape
 from tensorquay.formats.tensorflow.wire import mask, read_varint, varint
 
@@ -23,18 +21,6 @@ def encode_lengths(lengths: Sequence[int]) -> tuple[bytes, int]:
     crc = _lengths_crc(lengths)
     stored = mask(crc).to_bytes(CHECKSUM_SIZE, "little")
     return b"".join(map(varint, lengths)) + stored, CRC32C.update(stored, crc)
-
-
-class _TensorCrc(Crc):
-    def __reduce__(self) -> tuple[Any, ...]:  # the plain CRCs pickle as their names
-        return type(self), (self.name, self.polynomial, self.update)
-
-
-def checksum(subject: str, shape: Shape) -> Crc:
-    """The CRC of one stored tensor, which is only ever read whole."""
-    return _TensorCrc(
-        CRC32C.name, CRC32C.polynomial, functools.partial(_tensor_crc, subject, shape)
-    )
 
 
 def decode(subject: str, shape: Shape, data: Array) -> Array:
@@ -49,7 +35,8 @@ def decode(subject: str, shape: Shape, data: Array) -> Array:
     return strings.reshape(shape)
 
 
-def _tensor_crc(subject: str, shape: Shape, data: memoryview) -> int:
+def tensor_crc(subject: str, shape: Shape, data: memoryview) -> int:
+    """The CRC that the index holds for a tensor that is stored as `data`."""
     lengths, at = _read_lengths(subject, shape, data)
     return CRC32C.update(data[at:], _lengths_crc(lengths))
 

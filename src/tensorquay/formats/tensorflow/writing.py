@@ -19,8 +19,8 @@ from tensorquay.formats.contents import Contents, OutgoingTensor, SaveOptions
 from tensorquay.formats.description import HEAD_OPTIONS
 from tensorquay.formats.directory.writing import plan_shards
 from tensorquay.formats.tensorflow import index as indexes
-from tensorquay.formats.tensorflow import names, strings
-from tensorquay.formats.tensorflow.index import CODES, MAX_SHARDS, Entry, Index
+from tensorquay.formats.tensorflow import names, strings, variants
+from tensorquay.formats.tensorflow.index import CODES, MAX_SHARDS, STRING, VARIANT, Entry, Index
 from tensorquay.text import listing, quote
 
 
@@ -122,19 +122,28 @@ def _write_tensors(
     for tensor in tensors:
         offset = file.tell()
         if tensor.dtype.hasobject:
-            values = _strings(tensor)
-            head, crc = strings.encode_lengths(list(map(len, values)))
-            file.append(head)
-            for value in values:
-                crc = CRC32C.update(value, crc)
-                file.append(value)
+            code, crc = _write_objects(file, _strings(tensor))
             options.advance(tensor.nbytes)
         else:
-            crc = flat.send(file, tensor, options.advance, CRC32C)
-        entry = Entry(
-            CODES[tensor.dtype.name], tensor.shape, shard, offset, file.tell() - offset, crc
-        )
-        yield tensor.name.encode(), entry
+            code, crc = CODES[tensor.dtype.name], flat.send(file, tensor, options.advance, CRC32C)
+        size = file.tell() - offset
+        yield tensor.name.encode(), Entry(code, tensor.shape, shard, offset, size, crc)
+
+
+def _write_objects(file: WritableFile, values: Sequence[bytes]) -> tuple[int, int]:
+    """Appends strings, or the variants that a load gave. Returns their dtype's code and CRC."""
+    if values and all(isinstance(value, variants.Variant) for value in values):
+        crc = 0
+        for value in values:
+            stored, crc = variants.encode(value, crc)
+            file.append(stored)
+        return VARIANT, crc
+    head, crc = strings.encode_lengths(list(map(len, values)))
+    file.append(head)
+    for value in values:
+        crc = CRC32C.update(value, crc)
+        file.append(value)
+    return STRING, crc
 
 
 def _strings(tensor: OutgoingTensor) -> list[bytes]:
