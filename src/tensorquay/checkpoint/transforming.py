@@ -7,11 +7,13 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorquay import errors
+from tensorquay.checkpoint.collective import dividing
 from tensorquay.checkpoint.opening import OpenCheckpoint, open_tensors
 from tensorquay.checkpoint.saving import shard_limit
 from tensorquay.filesystems import uris
@@ -21,6 +23,7 @@ from tensorquay.formats.dtypes import Array
 from tensorquay.formats.structure import Leaf, Structure
 from tensorquay.formats.writing import write_checkpoint
 from tensorquay.frameworks import adapter_for
+from tensorquay.frameworks.ranks import DEFAULT_TIMEOUT, Ranks
 from tensorquay.plugins.registry import get_filesystem
 from tensorquay.progress import progress_bar
 from tensorquay.runtime.context import Context
@@ -54,6 +57,8 @@ def transform(
     flat: bool = False,
     verify: bool = True,
     trace: uris.UriLike | None = None,
+    collective: bool | Ranks = False,
+    timeout: float | timedelta = DEFAULT_TIMEOUT,
 ) -> None:
     """Writes ``fn(*inputs)`` to `output`, a window at a time. A failure leaves what was there.
 
@@ -69,6 +74,9 @@ def transform(
             safetensors can hold.
         verify: Check what is read against its checksums.
         trace: Where to save a Chrome trace of the reads, the computation and the writes.
+        collective: Divide the work among the ranks of torch.distributed or jax.distributed, which
+            must all make this call. `output` is then a directory, and `memory` is each rank's.
+        timeout: Seconds for which a rank waits for the others to arrive, or to finish.
 
     The other options are those of `save`.
     """
@@ -81,19 +89,33 @@ def transform(
         compress=compress,
         memory=budget.writer,
     )
-    with run_options(trace=trace) as run, _opened(inputs, verify) as opened:
+    meeting = dividing.convene(collective, output, timeout)
+    with (
+        meeting or contextlib.nullcontext(),
+        run_options(trace=trace) as run,
+        _opened(inputs, verify) as opened,
+    ):
         with span(run.timeline, "trace, optimize and plan", "plan"):
             results = trace_results(fn, opened, budget.total)
-            plan = planning.plan(results.nodes, budget.engine)
+            sizes = results.sizes
+            names = (
+                dividing.portion(sizes, meeting.rank, meeting.size) if meeting else results.names
+            )
+            nodes = {name: results.nodes[name] for name in names if name in results.nodes}
+            plan = planning.plan(nodes, budget.engine)
         with contextlib.closing(Pipeline(plan, run.timeline)) as pipeline:
             contents = _contents(results, opened, pipeline, run.timeline)
             if metadata is not None:
                 contents = replace(contents, metadata=metadata)
             if flat:
                 contents = replace(contents, structure=None)
-            label, total = f"Writing {uris.basename(output)}", results.nbytes
+            label, total = f"Writing {uris.basename(output)}", sum(sizes[name] for name in names)
             with progress_bar(label, total, show=progress) as advance:
-                write_checkpoint(output, contents, replace(options, advance=advance), format)
+                options = replace(options, advance=advance)
+                if meeting:
+                    dividing.write_portion(meeting, output, contents, names, options, format)
+                else:
+                    write_checkpoint(output, contents, options, format)
 
 
 @dataclass(frozen=True)
@@ -180,9 +202,17 @@ class Results(NamedTuple):
     """Those that the function gave as arrays."""
 
     @property
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each result, in order."""
+        nodes, arrays = self.nodes, self.arrays
+        return {
+            name: nodes[name].nbytes if name in nodes else arrays[name].nbytes
+            for name in self.names
+        }
+
+    @property
     def nbytes(self) -> int:
-        computed = sum(node.nbytes for node in self.nodes.values())
-        return computed + sum(array.nbytes for array in self.arrays.values())
+        return sum(self.sizes.values())
 
 
 @contextlib.contextmanager

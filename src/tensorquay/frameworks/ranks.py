@@ -18,10 +18,11 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any, Self
 
 from tensorquay import errors
-from tensorquay.text import listing
+from tensorquay.text import listing, quote
 
 DEFAULT_TIMEOUT = 600.0  # what torch gives an NCCL collective
 
@@ -249,12 +250,24 @@ def current_ranks(collective: bool | Ranks = True) -> Ranks | None:
     """The job that this process is part of, if `collective` and it has other processes."""
     if isinstance(collective, Ranks):
         return collective
+    if not isinstance(collective, bool):  # a process group, say, which would be taken for all ranks
+        raise errors.InvalidTypeError(f"collective must be True or False, not {quote(collective)}")
     for framework, module in (("torch.distributed", "torch_ranks"), ("jax", "jax_ranks")):
         if collective and sys.modules.get(framework):
             ranks: Ranks | None = importlib.import_module(f"{__package__}.{module}").current()
             if ranks:
                 return ranks
     return None
+
+
+def timeout_seconds(timeout: float | timedelta) -> float:
+    """A `timeout` option as a user gave it."""
+    number = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if not isinstance(number, int | float) or not number > 0:
+        raise errors.InvalidArgumentError(
+            f"timeout must be a number of seconds or a timedelta, above zero, not {quote(timeout)}"
+        )
+    return float(number)
 
 
 def _pauses(timeout: float) -> Iterator[float]:

@@ -29,7 +29,13 @@ from tensorquay.filesystems import uris
 from tensorquay.formats.contents import Contents, SaveOptions
 from tensorquay.formats.directory.index import StepRecord
 from tensorquay.formats.safetensors.writing import check
-from tensorquay.frameworks.ranks import DEFAULT_TIMEOUT, Meeting, Ranks, current_ranks
+from tensorquay.frameworks.ranks import (
+    DEFAULT_TIMEOUT,
+    Meeting,
+    Ranks,
+    current_ranks,
+    timeout_seconds,
+)
 from tensorquay.plugins.registry import get_filesystem
 
 _ADVICE = (
@@ -86,9 +92,7 @@ class CheckpointManager:
         self._term = seconds(lease, "lease")
         if not self._term:
             raise errors.InvalidArgumentError("lease must be longer than zero seconds")
-        self._timeout = seconds(timeout, "timeout")
-        if not self._timeout:
-            raise errors.InvalidArgumentError("timeout must be longer than zero seconds")
+        self._timeout = timeout_seconds(timeout)
         self._collective = collective
         self._clock = clock
         self._steps = Steps(get_filesystem(self.uri), self.uri)

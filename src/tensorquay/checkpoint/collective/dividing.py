@@ -1,0 +1,73 @@
+"""Dividing among the ranks a checkpoint that any of them could produce, as a transform's is."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
+
+from tensorquay import errors
+from tensorquay.checkpoint.collective.shares import share_of_contents
+from tensorquay.checkpoint.collective.writing import Commit, write_together
+from tensorquay.formats.contents import Contents, SaveOptions
+from tensorquay.formats.directory import writing as directories
+from tensorquay.formats.directory.index import Index
+from tensorquay.formats.safetensors.writing import check
+from tensorquay.formats.writing import format_for
+from tensorquay.frameworks.ranks import Meeting, Ranks, current_ranks, timeout_seconds
+from tensorquay.plugins.registry import get_filesystem
+
+_ADVICE = (
+    "With collective=True every rank must make this call, with the same output. "
+    "To use one rank alone, pass collective=False; to wait longer, raise timeout="
+)
+
+
+def convene(collective: bool | Ranks, uri: str, timeout: float | timedelta) -> Meeting | None:
+    """The meeting of the ranks that will write `uri`; None if this process is alone."""
+    patience = timeout_seconds(timeout)
+    ranks = current_ranks(collective)
+    return ranks and ranks.meet(uri.rstrip("/"), "write", patience, _ADVICE)
+
+
+def portion(sizes: Mapping[str, int], rank: int, count: int) -> list[str]:
+    """The run of names that falls to `rank`. Runs have about equal bytes."""
+    total = max(sum(sizes.values()), 1)
+    names, before = [], 0
+    for name, size in sizes.items():
+        if min((before + size // 2) * count // total, count - 1) == rank:
+            names.append(name)
+        before += size
+    return names
+
+
+def write_portion(
+    meeting: Meeting,
+    uri: str,
+    contents: Contents,
+    names: Sequence[str],
+    options: SaveOptions,
+    format: str | None,
+) -> None:
+    """Writes the tensors called `names` as this rank's shards of the directory `uri`."""
+    filesystem = get_filesystem(uri)
+    is_file = uri.lower().endswith(".safetensors") or format_for(uri, format) != "safetensors"
+    if is_file or options.compress:
+        raise errors.InvalidArgumentError(
+            f"cannot write {uri} from several ranks: that takes a directory of safetensors shards; "
+            "drop the suffix, format= and compress="
+        )
+    check(contents)
+
+    @contextlib.contextmanager
+    def claim() -> Iterator[Commit]:
+        replaced = directories.prepare(filesystem, uri, options)
+
+        def commit(index: Index) -> None:
+            directories.confirm(filesystem, uri, index.shards or {})
+            directories.commit(filesystem, uri, index, options)
+            directories.retire(filesystem, uri, replaced)
+
+        yield commit
+
+    write_together(meeting, filesystem, uri, share_of_contents(contents, names), options, claim)
