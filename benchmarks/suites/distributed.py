@@ -8,6 +8,7 @@ import os
 import shutil
 import statistics
 import time
+import warnings
 from collections import defaultdict
 from functools import partial
 
@@ -88,6 +89,7 @@ def on_disk(rank, weights, scratch):
 
 
 def on_s3(rank, weights, uri):
+    warnings.filterwarnings("ignore", "Detected an existing checkpoint")
     state, steps = sharded(weights), itertools.count()
     ours, theirs = f"{uri}/ours", f"{uri}/theirs"
     storage = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"], "default_block_size": 16 << 20}
@@ -102,7 +104,8 @@ def on_s3(rank, weights, uri):
 
     run = tq.CheckpointManager(ours, keep_last=1)
     saves = race_together({"ours": lambda: run.save(next(steps), state), "theirs": save})
-    restorers = {"ours": lambda: run.restore(into=state), "theirs": load("readahead")}
+    # Fetching each file whole serves the peer over twice as fast as s3fs's default readahead.
+    restorers = {"ours": lambda: run.restore(into=state), "theirs": load("all")}
     require_restored(restorers, state, sharded(weights))
     return {"Save": saves, "Restore": race_together(restorers)}
 

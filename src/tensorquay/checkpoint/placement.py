@@ -81,6 +81,9 @@ def fill_tensors(
                     reads.append(Read(tensor, memory))
                     written.append((adapter, target))
                 continue
+            if dtype.hasobject:  # TensorFlow's strings, which only NumPy can hold
+                fresh.append(tensor)
+                continue
             if (is_direct := direct.get((kind, dtype))) is None:
                 adapter, device = places[kind]
                 adapter.check(dtype, device)
@@ -93,9 +96,9 @@ def fill_tensors(
             raise type(error)(f"cannot load {quote(name)} from {catalog.uri}: {error}") from None
     _require_agreement(catalog, tensors, repeats, planner)
     arrays = planner.read_arrays(fresh, also=reads)
-    for name, _, _, _, kind in fresh:
+    for name, dtype, _, _, kind in fresh:
         adapter, device = places[kind]
-        values[name] = adapter.wrap(arrays[name], device, kind)
+        values[name] = arrays[name] if dtype.hasobject else adapter.wrap(arrays[name], device, kind)
     for adapter, target in written:
         adapter.filled(target)
     values.update(read_staged(staged, planner))

@@ -67,7 +67,7 @@ class JaxAdapter(ShardedAdapter):
         boxes = dict.fromkeys(_local_boxes(value).values())
         return [(box, np.empty(box.shape, dtype)) for box in boxes]
 
-    def assemble(self, value: Any, places: Places) -> Any:
+    def assemble(self, value: Any, places: Places, kind: str) -> Any:
         arrays, like = dict(places), _data(value)
         local = [jax.device_put(arrays[box], device) for device, box in _local_boxes(value).items()]
         data = jax.make_array_from_single_device_arrays(
@@ -75,6 +75,8 @@ class JaxAdapter(ShardedAdapter):
         )
         if _is_key(value):
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
+        if kind == _WEAK and data.is_fully_addressable:  # otherwise it would take every process
+            return jax.device_put(_weakened(data), data.sharding)
         return data
 
     def check(self, dtype: DType, device: Any = None) -> None:

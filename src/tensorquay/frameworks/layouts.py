@@ -34,7 +34,7 @@ class ShardedAdapter(Adapter):
     def places(self, value: Any) -> Places:
         """Where the boxes held here are to be read to: the memory of `value`, if it is mutable."""
 
-    def assemble(self, value: Any, places: Places) -> Any:
+    def assemble(self, value: Any, places: Places, kind: str) -> Any:
         """`value`, or a new array laid out like it, once its `places` have been filled."""
         return value
 

@@ -106,7 +106,7 @@ class Meeting:
     ) -> None:
         self.rank, self.size = ranks.rank, ranks.size
         self.undecided = True
-        """After a failure: whether it is certain that the last round's `decide` never ran."""
+        """After a failure: whether it is certain that the unfinished round's `decide` never ran."""
         self._ranks = ranks
         self._prefix = prefix
         self._failure = failure
@@ -130,7 +130,7 @@ class Meeting:
         # Keys that a killed run left in a store that outlived it cannot have this in their name.
         self._prefix = f"tensorquay/{token}"
         self._round += 1
-        self._heard, self._ended = {}, last
+        self._heard, self._ended, self.undecided = {}, last, not last
         if last:
             self._sweep()
         return answer

@@ -42,12 +42,12 @@ def sharded_adapter_for(value: Any) -> ShardedAdapter | None:
     return adapter if isinstance(adapter, ShardedAdapter) and adapter.is_sharded(value) else None
 
 
-@functools.lru_cache(maxsize=64)
 def _for_subclass(framework: str, kind: type) -> Adapter:
     dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     if dtensor and issubclass(kind, dtensor):
-        adapter: Adapter = importlib.import_module(f"{__package__}.torch_shards").ADAPTER
-        return adapter
+        from tensorquay.frameworks.torch_shards import ADAPTER
+
+        return ADAPTER
     return adapter_named(framework)
 
 

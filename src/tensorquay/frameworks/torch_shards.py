@@ -51,7 +51,7 @@ class DTensorAdapter(ShardedAdapter):
         boxes = _local_boxes(value)
         return [(box, local if len(boxes) == 1 else local[index]) for box, index in boxes]
 
-    def assemble(self, value: Any, places: Places) -> Any:
+    def assemble(self, value: Any, places: Places, kind: str) -> Any:
         PLAIN.filled(value)
         return value
 
@@ -69,7 +69,7 @@ class DTensorAdapter(ShardedAdapter):
 
     def assign(self, value: Any, array: Array, kind: str = "") -> Any:
         for box, part in self.places(value):
-            PLAIN.assign(part, array[(*box.slices, ...)])
+            PLAIN.assign(part, np.asarray(array[box.slices]))
         return value
 
     def identity(self, value: Any) -> Hashable:

@@ -29,7 +29,9 @@ def saver(uri, step=1, state=state_of, timeout=30, **options):
 
 
 def files(uri):
-    return sorted(entry.name for entry in tq.get_filesystem(uri).list_tree(uri))
+    filesystem = tq.get_filesystem(uri)
+    entries = filesystem.list_tree(uri) if filesystem.is_directory(uri) else ()
+    return sorted(entry.name for entry in entries)
 
 
 @pytest.fixture
@@ -204,6 +206,21 @@ def test_whichever_storage_call_fails_the_ranks_agree_and_carry_on(faulty, backg
         if not failed:
             break
     assert call > 20
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_the_others_remove_their_shards_when_one_rank_cannot_write(faulty, victim):
+    filesystem, uri = faulty
+    doomed = threading.local()
+    filesystem.fail(lambda call: call.operation == "write_head" and doomed.now)
+
+    def save(ranks):
+        doomed.now = ranks.rank == victim
+        saver(uri)(ranks)
+
+    outcomes = Job(3).outcomes(save)
+    assert f"rank {victim} failed" in str(outcomes[2])
+    assert not [name for name in files(uri) if "model" in name]
 
 
 def test_a_rank_that_stalls_while_writing_is_named_and_nothing_is_committed(faulty):

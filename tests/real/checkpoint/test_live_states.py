@@ -1,6 +1,7 @@
 """Saving and loading beside a program that goes on using its tensors."""
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 
@@ -52,3 +53,11 @@ def test_a_bit_flipped_in_a_records_version_is_damage(mem_root):
     write_bytes(record, read_bytes(record).replace(b'"version":1', b'"version":3'))
     with pytest.raises(tq.errors.DataLossError):
         tq.load(mem_root)
+
+
+def test_strings_stay_numpy_when_the_rest_is_loaded_as_torch(tmp_path):
+    state = {"graph": np.array([b"x"], object), "w": np.ones(2, np.float32)}
+    tq.save(tmp_path / "model", state, format="tensorflow")
+    loaded = tq.load(tmp_path / "model", framework="torch")
+    assert loaded["graph"].tolist() == [b"x"]
+    assert torch.equal(loaded["w"], torch.ones(2))

@@ -44,4 +44,10 @@ for spec in SPECS:
     assert restored["keys"].sharding == into["keys"].sharding
     assert jax.random.key_data(restored["keys"]).addressable_data(0)[0, 1] == 2 + 8 * rank
     assert restored["rng"].value == jax.random.key(2 * rank)
+
+own = NamedSharding(Mesh(jax.local_devices(), ("x",)), PartitionSpec())
+rate = jax.device_put(jax.numpy.asarray(0.5), own)
+tq.save("mem://rate", [rate])
+(loaded,) = tq.load("mem://rate", into=[rate])
+assert (loaded.weak_type, loaded.sharding, loaded.item()) == (True, own, 0.5)
 jax.distributed.shutdown()

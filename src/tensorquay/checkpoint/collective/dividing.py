@@ -27,7 +27,7 @@ def convene(collective: bool | Ranks, uri: str, timeout: float | timedelta) -> M
     """The meeting of the ranks that will write `uri`; None if this process is alone."""
     patience = timeout_seconds(timeout)
     ranks = current_ranks(collective)
-    return ranks and ranks.meet(uri.rstrip("/"), "write", patience, _ADVICE)
+    return ranks.meet(uri.rstrip("/"), "write", patience, _ADVICE) if ranks else None
 
 
 def portion(sizes: Mapping[str, int], rank: int, count: int) -> list[str]:

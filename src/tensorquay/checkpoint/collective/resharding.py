@@ -50,7 +50,10 @@ def _read_batch(batch: Sequence[tuple[Sharded, Places]], planner: Planner) -> di
     for adapter, place in written:
         adapter.filled(place)
     read_staged(staged, planner)
-    return {t.name: adapter.assemble(target, places) for (t, adapter, target), places in batch}
+    return {
+        t.name: adapter.assemble(target, places, t.framework)
+        for (t, adapter, target), places in batch
+    }
 
 
 def companions(

@@ -130,7 +130,7 @@ class CheckpointManager:
             raise errors.ClosedError(f"cannot save to {self.uri}: the manager is closed")
         number = whole_number(step, "step", 0)
         ranks = current_ranks(self._collective)
-        meeting = ranks and self._meet(ranks, f"save step {number} of")
+        meeting = self._meet(ranks, f"save step {number} of") if ranks else None
         with meeting or contextlib.nullcontext():  # so that the others hear why we are not coming
             self._background.check()
             record = StepRecord(number, float(self._clock()), plain_metrics(metrics))
