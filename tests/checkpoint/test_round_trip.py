@@ -110,8 +110,11 @@ def test_loaded_arrays_are_writable_and_pin_nothing_else(tmp_path):
     tq.save(tmp_path / "m.safetensors", STATE)
     loaded = tq.load(tmp_path / "m.safetensors")
     assert all(array.flags.writeable for array in loaded.values())
+    assert gc.isenabled()
     gc.disable()
     try:
+        tq.load(tmp_path / "m.safetensors")
+        assert not gc.isenabled()
         kept, large = loaded["bias"], weakref.ref(root_of(loaded["weight"]))
         del loaded
         assert large() is None

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import warnings
+from collections.abc import Iterator
 from itertools import repeat
 
 import numpy as np
@@ -40,8 +43,10 @@ def open_file(source: Source, verify: bool) -> Catalog:
         if 8 + length > file.size:
             raise EOFError(f"its header alone needs {8 + length} bytes, and it has {file.size}")
         text = file.read(8, length)
-        table, metadata = header.parse(text, file.size - 8 - length)
-        ours = _records(file.uri, metadata, table, verify)
+        with _collector_paused():
+            table, metadata = header.parse(text, file.size - 8 - length)
+            ours = _records(file.uri, metadata, table, verify)
+            tensors = _describe(source, 8 + length, table, ours)
     except errors.Error:
         raise
     except EOFError as cause:
@@ -51,7 +56,6 @@ def open_file(source: Source, verify: bool) -> Catalog:
     except ValueError as cause:
         raise errors.DataLossError(f"{file.uri} is damaged: {cause}") from None
 
-    tensors = _describe(source, 8 + length, table, ours)
     for name, first in ours.ties.items():
         tensors.setdefault(name, tensors[first]._replace(name=name))
     return Catalog(
@@ -64,6 +68,21 @@ def open_file(source: Source, verify: bool) -> Catalog:
         ties=ours.ties,
         header_checksum=ours.header_checksum,
     )
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """For work with no I/O that makes many records and no cycles.
+
+    They would set off a full collection, which with torch imported takes longer than the load.
+    """
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _describe(
