@@ -31,6 +31,13 @@ def test_a_weighted_average_is_rounded_once_and_keeps_the_first_counters(cli):
     assert_same(tq.load("out")["w"], a.astype("f4") * 0.5 + b.astype("f4") * 0.5)
 
 
+def test_integer_arrays_that_are_not_averaged_are_named(cli):
+    tq.save("a", {"packed": np.ones((2, 2), "int8"), "scale": normal(2), "steps": np.array(5)})
+    result = cli("merge", "a", "a", "-o", "out")
+    assert result.status == 0
+    assert "took 'packed' from the first source" in result.err
+
+
 def test_mismatches_are_listed(cli):
     tq.save("a", {"same": normal(2), "shape": normal(2), "kind": normal(1), "mine": normal(1)})
     tq.save("b", {"same": normal(2), "shape": normal(1), "kind": np.ones(1, int), "its": normal(1)})
@@ -52,7 +59,9 @@ def test_mismatches_are_listed(cli):
         (["a"], "two or more"),
         (["a", "a", "--weights", "1"], "1 weights for 2"),
         (["a", "a", "--weights", "1,-1"], "add up to zero"),
+        (["a", "a", "a", "--weights", "0.1,0.2,-0.3"], "add up to zero"),
         (["a", "a", "--weights", "nan,1"], "finite"),
+        (["a", "a", "--weights", "1e308,1e308"], "finite"),
         (["a", "a", "--weights", "x"], "list of numbers"),
         (["a", "a", "--lora", "x"], "one source"),
         (["a", "--lora", "a"], "adapter_config.json"),
@@ -100,6 +109,7 @@ def test_lora_adds_the_scaled_product(cli, config, scale):
         ({}, {"init_lora_weights": "pissa"}, "pissa"),
         ({}, {"peft_type": "IA3"}, "IA3"),
         ({}, {"lora_alpha": "8"}, "must be a number"),
+        ({}, {"alpha_pattern": {"(?i)q": 2}}, "not the configuration"),
     ],
 )
 def test_an_adapter_that_would_merge_wrongly_is_refused(cli, tensors, config, message):
@@ -108,3 +118,12 @@ def test_an_adapter_that_would_merge_wrongly_is_refused(cli, tensors, config, me
     result = cli("merge", "base", "--lora", "lora/adapter_model.safetensors", "-o", "out")
     assert result.status == 1
     assert message in result.err
+
+
+@pytest.mark.parametrize("dtype", [np.int8, ml_dtypes.float8_e4m3fn])
+def test_a_quantised_base_is_refused(cli, dtype):
+    tq.save("base", {"q.weight": normal(6, 5).astype(dtype), "q.weight_scale": normal(1)})
+    save_adapter({"q.lora_A.weight": normal(4, 5), "q.lora_B.weight": normal(6, 4)})
+    result = cli("merge", "base", "--lora", "lora", "-o", "out")
+    assert result.status == 1
+    assert "'q.weight' is quantised" in result.err

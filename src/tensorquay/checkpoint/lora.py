@@ -37,7 +37,7 @@ class Adapter:
 
     weights_uri: str
     alpha: float
-    alpha_pattern: Mapping[str, float]
+    alpha_pattern: Mapping[re.Pattern[str], float]
     rank_stabilised: bool
     fan_in_fan_out: bool
 
@@ -52,7 +52,7 @@ class Adapter:
             found = next((n for n in (name, name.partition(".")[2]) if n in base), None)
             if found is None:
                 problems.append(f"the base has no {quote(name)}")
-            elif not is_floating(base[found].dtype) and name.endswith(".weight"):
+            elif _is_quantised(base[found].dtype) and name.endswith(".weight"):
                 problems.append(f"{quote(found)} is quantised, as {base[found].dtype}")
                 return None
             return found
@@ -111,7 +111,7 @@ class Adapter:
 
     def _alpha(self, module: str) -> float:
         for pattern, alpha in self.alpha_pattern.items():
-            if re.match(rf"(.*\.)?({pattern})$", module):
+            if pattern.match(module):
                 return alpha
         return self.alpha
 
@@ -132,12 +132,13 @@ def open_adapter(uri: str) -> Adapter:
     try:
         config = json.loads(text)
         _require_plain_lora(config_uri, config)
-        alphas = {key: _number(value) for key, value in (config.get("alpha_pattern") or {}).items()}
-        for pattern in alphas:
-            re.compile(pattern)
+        alphas = {
+            re.compile(rf"(.*\.)?({pattern})$"): _number(alpha)
+            for pattern, alpha in (config.get("alpha_pattern") or {}).items()
+        }
         flags = (bool(config.get(name)) for name in ("use_rslora", "fan_in_fan_out"))
         return Adapter(weights_uri, _number(config.get("lora_alpha")), alphas, *flags)
-    except (ValueError, AttributeError, RecursionError, re.error) as cause:
+    except (ValueError, OverflowError, AttributeError, RecursionError, re.error) as cause:
         raise errors.InvalidArgumentError(
             f"{config_uri} is not the configuration of a LoRA adapter: {cause}"
         ) from None
@@ -154,6 +155,11 @@ def _require_plain_lora(uri: str, config: Mapping[str, Any]) -> None:
             f"{uri} sets {', '.join(found)}; only plain and rank-stabilised LoRA are merged here, "
             "so use PEFT's merge_and_unload"
         )
+
+
+def _is_quantised(dtype: DType) -> bool:
+    """Such weights, float8 ones too, mean nothing without scales that are stored beside them."""
+    return dtype.itemsize == 1 or not is_floating(dtype)
 
 
 def _number(value: object) -> float:

@@ -40,11 +40,13 @@ def average(
     given = [1.0] * len(uris) if weights is None else weights
     if len(given) != len(uris):
         raise errors.InvalidArgumentError(f"{len(given)} weights for {len(uris)} checkpoints")
-    if not all(map(math.isfinite, given)) or not (total := math.fsum(given)):
+    total = sum(given)
+    # 0.1 + 0.2 - 0.3 is not quite zero, and scaling by that would give nonsense.
+    if not math.isfinite(total) or abs(total) <= 1e-12 * max(map(abs, given)):
         raise errors.InvalidArgumentError("the weights must be finite, and not add up to zero")
 
     def mean(parts: Sequence[Any]) -> Any:
-        if not _has_mean(parts[0]):
+        if not has_mean(parts[0]):
             return parts[0]
         working = working_dtype(*parts)
         first, *rest = (
@@ -63,13 +65,13 @@ def average(
     return merge
 
 
-def _has_mean(tensor: Any) -> bool:
+def has_mean(tensor: Any) -> bool:
     return is_floating(tensor.dtype) or tensor.dtype.kind == "c"
 
 
 def _require_alike(first_uri: str, first: Tensors, other_uri: str, other: Tensors) -> None:
     def kind(tensor: Any) -> tuple[object, ...]:
-        return tensor.shape, is_floating(tensor.dtype), _has_mean(tensor)
+        return tensor.shape, is_floating(tensor.dtype), has_mean(tensor)
 
     different = [
         f"{quote(name)} is {a.dtype}{list(a.shape)} and {b.dtype}{list(b.shape)}"
