@@ -239,6 +239,22 @@ def test_damaged_input_is_never_committed(tmp_path, out, format):
     assert not tq.gfile.exists(out)
 
 
+@pytest.mark.parametrize("format", ["tensorflow", "npz"])
+def test_a_damaged_slice_of_what_has_one_checksum_does_not_get_a_fresh_one(tmp_path, out, format):
+    tq.save(tmp_path / "in", {"w": W[:2048]}, format=format, durable=False)
+    path = max(tmp_path.iterdir(), key=lambda each: each.stat().st_size)
+    path.write_bytes(path.read_bytes().replace(W[1].tobytes(), W[2].tobytes()))
+    with pytest.raises(errors.DataLossError, match="'w"):
+        tq.transform(lambda a: {"head": a["w"][:10]}, tmp_path / "in", out)
+    assert not tq.gfile.exists(out)
+
+
+def test_a_trace_that_cannot_be_saved_is_refused_before_the_output_changes(source, out, tmp_path):
+    with pytest.raises(errors.NotFoundError, match="absent"):
+        tq.transform(dict, source, out, trace=tmp_path / "absent" / "trace.json")
+    assert not tq.gfile.exists(out)
+
+
 def test_strings_pass_through_whole(mem_root):
     words = np.array([b"a", b"", b"long" * 100], dtype=object)
     tq.save(f"{mem_root}/in", {"words": words, "w": W[0]}, format="tensorflow")

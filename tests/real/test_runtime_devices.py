@@ -7,7 +7,7 @@ import torch
 
 import tensorquay as tq
 from harness.primitive_cases import CASES
-from tensorquay import runtime
+from tensorquay import errors, runtime
 from tensorquay.runtime import ops
 from tensorquay.runtime.tensors import apply
 
@@ -65,3 +65,10 @@ def test_transform_keeps_each_tensors_framework_and_takes_their_arrays(mem_root)
     result = tq.load(f"{mem_root}/out")
     assert torch.equal(result["t"], torch.full([2], 2.0))
     assert (type(result["j"]), type(result["new"])) == (type(jnp.ones(1)), torch.Tensor)
+
+
+def test_an_integer_divided_by_zero_gives_numpys_result_or_one_of_our_errors():
+    x, y = runtime.tensor([5, -7]), runtime.tensor([0, 2])
+    assert (x // y).tolist() == (x.to("JAX") // y).tolist() == [0, -4]
+    with pytest.raises(errors.InvalidArgumentError, match="floor_divide"):
+        x.to("TORCH") // y

@@ -114,3 +114,21 @@ def test_a_forked_child_does_not_run_or_wait_for_its_parents_jobs(gate):
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         gate.set()
     assert status == 7
+
+
+def test_a_cancel_does_not_end_a_wait_for_the_running_job(gate, monkeypatch):
+    executor = Executor()
+    executor.submit(gate.wait)
+    executor.submit(int)
+    wait_for = executor._changed.wait_for
+
+    def cancel_meanwhile(*arguments):
+        if threading.current_thread() is threading.main_thread():
+            executor.cancel()
+        return wait_for(*arguments)
+
+    monkeypatch.setattr(executor._changed, "wait_for", cancel_meanwhile)
+    with pytest.raises(errors.DeadlineExceededError):
+        executor.wait(timeout=0)
+    gate.set()
+    executor.close()

@@ -1,3 +1,4 @@
+import gc
 import runpy
 import weakref
 from pathlib import Path
@@ -115,3 +116,49 @@ def test_fitted_merge_weights_beat_the_plain_mean(mem_root):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples/fit_merge_weights.py"))
     plain, fitted = example["main"](mem_root)
     assert fitted < 0.5 * plain
+
+
+@pytest.mark.parametrize("engine", ["eager", "graph"])
+def test_gradients_pass_through_lists_of_tensors(engine):
+    @runtime.function(engine=engine)
+    def loss(x):
+        return (runtime.tensor([[x[0], 1.0], (x[1], x[0])], "float32") * [x[1], 1]).sum()
+
+    x = runtime.tensor([2.0, 3.0])
+    with GradientTape() as tape:
+        tape.watch(x)
+        y = loss(x)  # x0 * x1 + 1 + x1 * x1 + x0
+    assert (y.item(), tape.gradient(y, x).tolist()) == (18, [4, 8])
+
+
+def test_a_stored_tensor_is_one_tensor_however_often_it_is_looked_up(mem_root):
+    tq.save(f"{mem_root}/w.safetensors", {"w": np.array([1.0, 2.0])})
+    with tq.open_tensors(f"{mem_root}/w.safetensors") as f:
+        with GradientTape() as tape:
+            tape.watch(f)
+            loss = (f["w"] * f["w"]).sum()
+        assert tape.gradient(loss, f)["w"].tolist() == [2, 4]
+        assert "stored" in repr(f["w"])  # the checkpoint does not keep what the tape loaded
+
+
+def test_a_training_step_leaves_no_tensor_for_the_cycle_collector(request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    square = runtime.function(lambda x: x * x)
+    x = runtime.tensor(3.0)
+    with GradientTape() as tape:
+        tape.watch([x])
+        y = square(x)
+    alive = [weakref.ref(each) for each in (x, y, *tape.gradient(y, [x]), square(y))]
+    del x, y
+    assert [ref() for ref in alive] == [None] * 4
+
+
+def test_a_gradient_over_uneven_shards_says_what_to_do_instead():
+    with runtime.Context():
+        shards = runtime.ParallelDevice(["CPU", "CPU"]).pack([np.ones(3), np.ones(5)])
+        with GradientTape() as tape:
+            tape.watch(shards)
+            total = shards.sum()
+        with pytest.raises(errors.InvalidArgumentError, match="start_execute"):
+            tape.gradient(total, shards)

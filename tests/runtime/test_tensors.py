@@ -134,3 +134,45 @@ def test_attribute_metadata_gives_type_length_and_total_size():
     assert metadata("identity", "label", "né") == ("string", False, None, 3)
     assert metadata("reshape", "shape", [2, 3, 4]) == ("shape", False, None, 3)
     assert Attribute("shape", is_list=True).describe([(1, 2), (3,)]) == ("shape", True, 2, 3)
+
+
+@pytest.mark.parametrize("compare", [np.equal, np.not_equal, np.less, np.greater_equal])
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        (np.array([0, 255], "uint8"), -1),
+        (np.array([0, 255], "uint8"), 256),
+        (np.array([2**63 - 1]), 2**63),
+        (np.array([2**53 + 1, 2**63 - 1, -1, 7]), np.array([2**53, 2**63, 2**64 - 1, 7], "uint64")),
+    ],
+)
+def test_integers_that_no_one_dtype_holds_compare_exactly(compare, a, b):
+    exact = a.astype(object), np.array(b, object)
+    assert compare(runtime.tensor(a), b).tolist() == compare(*exact).tolist()
+    assert compare(b, runtime.tensor(a)).tolist() == compare(*exact[::-1]).tolist()
+
+
+def test_a_read_only_view_is_copied_if_its_array_can_change():
+    array = np.ones(3)
+    rows = runtime.tensor(np.broadcast_to(array, (2, 3)))
+    pairs = runtime.tensor(np.lib.stride_tricks.sliding_window_view(array, 2))
+    array[:] = 0
+    assert (rows.sum().item(), pairs.sum().item()) == (6, 4)
+    array.flags.writeable = False
+    assert np.shares_memory(np.asarray(runtime.tensor(array[1:])), array)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "x.swapaxes('a', 1)",
+        "x.reshape([[1, 2], [3]])",
+        "x.astype('a,b(')",
+        "x[:0].squeeze(1)",
+        "ops.broadcast_to(x, (1 << 50, 4, 6)) + 1",
+        "runtime.run_options(passes=['prune']).__enter__()",
+    ],
+)
+def test_what_numpy_would_trip_over_is_one_of_our_errors(expression):
+    with pytest.raises(errors.Error):
+        eval(expression, globals(), {"x": runtime.tensor(A)})

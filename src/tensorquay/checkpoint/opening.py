@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Self
 
@@ -22,6 +23,8 @@ class OpenCheckpoint(Mapping[str, Tensor]):
         self.format = store.catalog.format
         self.metadata = dict(store.catalog.metadata)
         self._nodes: dict[str, Node] = {}
+        # A tape knows tensors by identity. They are not kept, since a tape also loads them.
+        self._in_use: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
 
     def __getitem__(self, name: str) -> Tensor:
         # Tied names get one node, which lets a transform see that they are still tied.
@@ -30,7 +33,13 @@ class OpenCheckpoint(Mapping[str, Tensor]):
         if (node := self._nodes.get(name)) is None:
             attrs = {"store": self.store, "name": name, "region": None}
             node = self._nodes[name] = Node(READ, (), attrs, stored.shape, stored.dtype)
-        return Tensor._of_node(node, Context.current())
+        tensor = self._in_use.get(name)
+        if tensor is None or tensor._context is not Context.current():
+            tensor = self._in_use[name] = Tensor._of_node(node, Context.current())
+        return tensor
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return OpenCheckpoint, (self.store,)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.store.catalog.names)

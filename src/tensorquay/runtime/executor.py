@@ -157,7 +157,15 @@ class Executor:
         with self._changed:
             if threading.current_thread() is self._thread:
                 raise errors.FailedPreconditionError("a job cannot wait for its own executor")
-            if self._jobs and not self._changed.wait_for(self._jobs[-1][1].done, timeout):
+            # The last is not enough: `cancel` finishes it while an earlier one is still running.
+            waited = [future for _, future in self._jobs]
+
+            def all_done() -> bool:
+                while waited and waited[-1].done():
+                    waited.pop()
+                return not waited
+
+            if not self._changed.wait_for(all_done, timeout):
                 raise errors.DeadlineExceededError(
                     f"{len(self._jobs)} jobs had not finished after {timeout} s"
                 )

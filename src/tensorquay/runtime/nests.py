@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tensorquay.formats.structure import children
@@ -14,28 +14,30 @@ Form = tuple[Any, tuple[tuple[Any, "Form"], ...]] | None
 
 def flatten(nest: Any) -> tuple[list[Any], Form]:
     leaves: list[Any] = []
-
-    def visit(node: Any) -> Form:
-        if isinstance(node, Mapping) and type(node) is not OrderedDict:
-            node = dict(node)
-        if (pairs := children(node)) is None:
-            leaves.append(node)
-            return None
-        return type(node), tuple((label, visit(child)) for label, child in pairs)
-
-    return leaves, visit(nest)
+    return leaves, _visit(nest, leaves)
 
 
 def unflatten(form: Form, leaves: Iterable[Any]) -> Any:
-    remaining = iter(leaves)
+    return _build(form, iter(leaves))
 
-    def build(form: Form) -> Any:
-        if form is None:
-            return next(remaining)
-        kind, pairs = form
-        if issubclass(kind, dict):
-            return kind((label, build(child)) for label, child in pairs)
-        items = [build(child) for _, child in pairs]
-        return kind(*items) if hasattr(kind, "_fields") else kind(items)
 
-    return build(form)
+# Not closures: one that calls itself is a cycle, and would keep the tensors until a collection.
+
+
+def _visit(node: Any, leaves: list[Any]) -> Form:
+    if isinstance(node, Mapping) and type(node) is not OrderedDict:
+        node = dict(node)
+    if (pairs := children(node)) is None:
+        leaves.append(node)
+        return None
+    return type(node), tuple((label, _visit(child, leaves)) for label, child in pairs)
+
+
+def _build(form: Form, leaves: Iterator[Any]) -> Any:
+    if form is None:
+        return next(leaves)
+    kind, pairs = form
+    if issubclass(kind, dict):
+        return kind((label, _build(child, leaves)) for label, child in pairs)
+    items = [_build(child, leaves) for _, child in pairs]
+    return kind(*items) if hasattr(kind, "_fields") else kind(items)

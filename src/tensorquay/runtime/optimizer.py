@@ -53,6 +53,8 @@ def admit(name: str, plugin: GraphOptimizer) -> Registered:
 
 
 def check_pass_names(switches: Mapping[str, object]) -> None:
+    if not isinstance(switches, Mapping):
+        raise errors.InvalidTypeError(f"passes are switched by a dict of names, not {switches!r}")
     if unknown := switches.keys() - PASSES.keys():
         raise errors.InvalidArgumentError(
             f"no pass is named {min(unknown)!r}; there are: {', '.join(PASSES)}"

@@ -50,12 +50,11 @@ def run_options(
     switches = dict.fromkeys(PASSES, passes) if isinstance(passes, bool) else passes or {}
     check_pass_names(switches)
     timeline = outer.timeline if trace is None else Timeline() if trace else None
-    _local.options = RunOptions(
-        {**outer.passes, **switches}, outer.jit if jit is None else jit, timeline
-    )
-    try:
-        yield _local.options
-    finally:
-        _local.options = outer
+    with contextlib.ExitStack() as cleanup:
         if timeline and trace and trace is not True:
-            timeline.save(trace)
+            cleanup.enter_context(timeline.saving(trace))
+        cleanup.callback(setattr, _local, "options", outer)
+        _local.options = RunOptions(
+            {**outer.passes, **switches}, outer.jit if jit is None else jit, timeline
+        )
+        yield _local.options

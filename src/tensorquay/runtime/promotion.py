@@ -29,7 +29,7 @@ def as_dtype(dtype: Any) -> DType:
             dtype = str(dtype).removeprefix("torch.")
         if dtype is not None:
             return native(dtype_named(dtype) if isinstance(dtype, str) else np.dtype(dtype))
-    except (TypeError, AttributeError):
+    except (TypeError, ValueError, SyntaxError, AttributeError):
         pass
     raise errors.InvalidTypeError(f"{dtype!r} is not a dtype")
 

@@ -129,9 +129,13 @@ def minor_to_major(shape: Shape, strides: Shape) -> Shape:
 
 def normal_axis(axis: int, rank: int) -> int:
     """`axis` counted from the front."""
-    if not -rank <= operator.index(axis) < rank:
+    try:
+        number = operator.index(axis)
+    except TypeError:
+        raise errors.InvalidTypeError(f"an axis is an integer, not {axis!r:.60}") from None
+    if not -rank <= number < rank:
         raise BadIndexError(f"a tensor of {rank} dimensions has no axis {axis}")
-    return operator.index(axis) % rank
+    return number % rank
 
 
 def parse_index(shape: Shape, index: object) -> tuple[Region, Shape]:

@@ -97,6 +97,8 @@ class GradientTape:
             key = id(waiting.pop())
             if key in self._entries and key not in kept:
                 kept[key] = self._entries[key]
+                for each in kept[key].inputs:
+                    each._even_shape()  # the rules need every length
                 waiting += kept[key].inputs
         return kept
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorquay import errors
-from tensorquay.formats.dtypes import Array, DType, Shape, native
+from tensorquay.formats.dtypes import MAX_RANK, Array, DType, Shape, native
 from tensorquay.frameworks import adapter_for
 from tensorquay.runtime import primitives, promotion, regions
 from tensorquay.runtime.context import CPU, Context
@@ -22,6 +22,8 @@ from tensorquay.runtime.promotion import WEAK_TYPES
 from tensorquay.runtime.recording import state
 
 Axes = int | Sequence[int] | None
+
+_COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 
 
 def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Tensor]:
@@ -99,7 +101,12 @@ class Tensor(Handle):
     def squeeze(self, axis: Axes = None) -> Tensor:
         ones = [i for i, n in enumerate(self.shape) if n == 1]
         axes = ones if axis is None else self._axes(axis)
-        return self.reshape([n for i, n in enumerate(self._even_shape()) if i not in axes])
+        shape = self._even_shape()
+        if not set(axes).issubset(ones):
+            raise errors.InvalidArgumentError(
+                f"axis {axis} of the shape {shape} is not of length 1"
+            )
+        return self.reshape([n for i, n in enumerate(shape) if i not in axes])
 
     def transpose(self, *axes: Any) -> Tensor:
         order = tuple(reversed(range(self.ndim)))
@@ -227,7 +234,7 @@ def _integers(arguments: Sequence[Any]) -> Shape:
         if len(arguments) == 1 and np.ndim(arguments[0]):
             arguments = arguments[0]
         return tuple(map(operator.index, arguments))
-    except TypeError:
+    except (TypeError, ValueError):
         raise errors.InvalidTypeError(f"expected integers, not {arguments!r}") from None
 
 
@@ -245,13 +252,14 @@ def _is_operand(value: Any) -> bool:
 def tensor(value: Any, dtype: Any = None, *, device: str | None = None) -> Tensor:
     """A tensor in memory with a copy of `value`: numbers, lists, or NumPy, torch or JAX arrays.
 
-    A stored tensor is read. A read-only NumPy array is trusted to stay unchanged, and not copied.
+    A stored tensor is read. A read-only NumPy array is trusted to stay unchanged, and not copied,
+    unless it is a view of a writable one.
     """
     result = as_tensor(value)
     if result._node is not None and state.trace is None:
         result = Tensor._of_array(np.asarray(result), result._context)
     if dtype is not None:
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) or _holds_tensors(value):
             result = result.astype(dtype)
         else:
             result = Tensor._of_array(_converted(value, result, dtype), result._context)
@@ -275,12 +283,14 @@ def as_tensor(value: Any) -> Tensor:
     """`value` itself if it is a tensor, and otherwise one on the CPU."""
     if isinstance(value, Tensor):
         return value
+    if _holds_tensors(value):  # by way of an array, they would be lost to tapes and traces
+        return stack(value)
     if (adapter := adapter_for(value)) is None:
         try:
             array = np.array(value)
         except ValueError as cause:
             raise errors.InvalidArgumentError(f"cannot make a tensor: {cause}") from None
-    elif type(value) is np.ndarray and not value.flags.writeable and value.dtype.isnative:
+    elif type(value) is np.ndarray and _is_frozen(value) and value.dtype.isnative:
         array = value
     else:
         _, dtype, shape, data, *_ = adapter.outgoing("", value)
@@ -292,6 +302,23 @@ def as_tensor(value: Any) -> Tensor:
     context = Context.current()
     context.require_open()
     return Tensor._of_array(array, context)
+
+
+def _holds_tensors(value: Any, depth: int = MAX_RANK) -> bool:
+    """Whether `value` is nested lists with a tensor among them."""
+    if not depth or not isinstance(value, list | tuple):
+        return False
+    kinds = set(map(type, value))
+    return Tensor in kinds or (
+        not kinds.issubset(WEAK_TYPES) and any(_holds_tensors(x, depth - 1) for x in value)
+    )
+
+
+def _is_frozen(array: Any) -> bool:
+    """Whether `array` is read-only, and no view of an array that is not."""
+    while array is not None and not (isinstance(array, np.ndarray) and array.flags.writeable):
+        array = getattr(array, "base", None)
+    return array is None
 
 
 def apply(name: str, /, *inputs: Tensor, **attrs: Any) -> Tensor:
@@ -324,6 +351,8 @@ def _convert(value: Any, dtype: DType) -> Tensor:
 def apply_ufunc(ufunc: np.ufunc, *operands: Any) -> Tensor:
     """The primitive with the name of `ufunc`, on operands of any kind and dtype."""
     values, dtype = _promote(operands)
+    if ufunc in _COMPARISONS and (exact := _compare_integers(ufunc, values, dtype)) is not None:
+        return exact
     wide = promotion.accumulator(dtype) if ufunc is np.matmul else promotion.widened(dtype)
     working = promotion.loop(ufunc, wide)[0]
     inputs = [_convert(value, working) for value in values]
@@ -332,6 +361,23 @@ def apply_ufunc(ufunc: np.ufunc, *operands: Any) -> Tensor:
     else:
         result = bind(primitives.TABLE[ufunc.__name__], inputs, {})
     return result.astype(dtype) if result.dtype == wide else result
+
+
+def _compare_integers(ufunc: np.ufunc, values: Sequence[Any], dtype: DType) -> Tensor | None:
+    """The comparison of integers that no one dtype holds. None is for any other operands."""
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        beyond = [type(x) is int and not limits.min <= x <= limits.max for x in values]
+        if beyond.count(True) == 1:
+            at = beyond.index(True)
+            far = math.inf if values[at] > 0 else -math.inf
+            return apply_ufunc(ufunc, *values[:at], far, *values[at + 1 :])
+    kinds = [x.dtype.kind if isinstance(x, Tensor) else "" for x in values]
+    if dtype.kind == "f" and sorted(kinds) == ["i", "u"]:  # uint64, which float64 would round
+        unsigned = apply_ufunc(ufunc, *(x.astype(np.uint64) for x in values))
+        if_negative = ufunc(*(-1 if kind == "i" else 0 for kind in kinds))
+        return where(values[kinds.index("i")] < 0, if_negative, unsigned)
+    return None
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -354,7 +400,7 @@ def concatenate(tensors: Iterable[Any], axis: int | None = 0) -> Tensor:
 def stack(tensors: Iterable[Any], axis: int = 0) -> Tensor:
     parts = _in_one_dtype(tensors)
     axis = regions.normal_axis(axis, parts[0].ndim + 1)
-    return concatenate([x.reshape((*x.shape[:axis], 1, *x.shape[axis:])) for x in parts], axis)
+    return concatenate([x[(*[slice(None)] * axis, None)] for x in parts], axis)
 
 
 def _in_one_dtype(operands: Iterable[Any]) -> list[Tensor]:

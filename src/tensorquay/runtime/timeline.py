@@ -34,9 +34,15 @@ class Timeline:
                 {"name": name, "cat": category, "ph": "X", **times, **place, "args": details}
             )
 
-    def save(self, uri: uris.UriLike) -> None:
-        with get_filesystem(uri).open_write(uris.as_uri(uri)) as file:
-            file.append(json.dumps({"traceEvents": self.events}).encode())
+    @contextlib.contextmanager
+    def saving(self, uri: uris.UriLike) -> Iterator[None]:
+        """Saves the trace after the block, even one that fails. A bad `uri` is found before it."""
+        file = get_filesystem(uri).open_write(uris.as_uri(uri))
+        try:
+            yield
+        finally:
+            with file:
+                file.append(json.dumps({"traceEvents": self.events}).encode())
 
 
 _NOTHING = contextlib.nullcontext()

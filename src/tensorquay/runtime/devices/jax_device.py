@@ -37,6 +37,11 @@ def _scatter(x: Any, start: Shape, step: Shape, shape: Shape) -> Any:
     return jnp.zeros(shape, x.dtype).at[regions.as_index(layout.box(start, step, x.shape))].set(x)
 
 
+def _floor_divide(a: Any, b: Any) -> Any:
+    # XLA leaves an integer divided by zero undefined; NumPy gives 0.
+    return jnp.where(b == 0, 0, a // b) if a.dtype.kind in "iu" else a // b
+
+
 def _fused(*inputs: Any, body: Sequence[elementwise.Instruction]) -> Any:
     return elementwise.run_chain(body, inputs, lambda p, xs, attrs: _kernel(p.name)(*xs, **attrs))
 
@@ -47,6 +52,7 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     "identity": lambda x, label: x,
     "stop_gradient": lambda x: x,
     "cast": _cast,
+    "floor_divide": _floor_divide,
     "fused": _fused,
     "slice": layout.SLICE.kernel,
     "scatter": _scatter,

@@ -86,6 +86,10 @@ class TorchDevice(CustomDevice):
             return kernel(*inputs, **call.attributes).to(_torch_dtype(call.dtype))
         except NotImplementedError as cause:
             raise errors.UnimplementedError(f"torch cannot run {call.name}: {cause}") from None
+        except torch.cuda.OutOfMemoryError as cause:
+            raise errors.ResourceExhaustedError(f"{call.name} failed: {cause}") from None
+        except RuntimeError as cause:
+            raise errors.InvalidArgumentError(f"{call.name} failed in torch: {cause}") from cause
 
     def delete(self) -> None:
         """torch frees each tensor with its last reference."""

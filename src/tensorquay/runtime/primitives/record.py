@@ -177,6 +177,8 @@ class Primitive:
                 return np.asarray(self.kernel(*arrays, **attrs))
         except ValueError as cause:
             raise errors.InvalidArgumentError(f"{self.name} failed: {cause}") from cause
+        except MemoryError as cause:
+            raise errors.ResourceExhaustedError(f"{self.name} failed: {cause}") from cause
 
 
 def signature(value: Shaped) -> str:

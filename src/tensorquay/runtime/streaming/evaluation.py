@@ -26,13 +26,13 @@ def evaluate(node: Node, timeline: Timeline | None) -> Array:
     if all(each.op in _SELECTIONS for each in in_order([node])):
         return _select(node, timeline)
     plan = _plan(node)
-    with contextlib.closing(Pipeline(plan, timeline)) as pipeline:
+    with contextlib.closing(Pipeline(plan, timeline, thorough=False)) as pipeline:
         return assemble(plan.units[_NAME], pipeline.blocks(_NAME))
 
 
 def stream(node: Node, timeline: Timeline | None) -> Iterator[Array]:
     """The value of `node`, as consecutive blocks."""
-    with contextlib.closing(Pipeline(_plan(node), timeline)) as pipeline:
+    with contextlib.closing(Pipeline(_plan(node), timeline, thorough=False)) as pipeline:
         yield from pipeline.blocks(_NAME)
 
 

@@ -99,8 +99,10 @@ class _Holdings:
 class Pipeline:
     """One run of a plan. One thread at a time takes its blocks; `close` stops the lanes."""
 
-    def __init__(self, plan: Plan, timeline: Timeline | None = None) -> None:
+    def __init__(self, plan: Plan, timeline: Timeline | None = None, thorough: bool = True) -> None:
+        """`thorough` verifies even a small slice of what has one checksum, by reading the rest."""
         self._plan = plan
+        self._thorough = thorough
         self._timeline = timeline
         self._planner = Planner(plan.verify, workers=plan.requests)
         self._known: dict[Node, Array] = {}
@@ -138,7 +140,7 @@ class Pipeline:
         self._expected = rest
         self._unread.discard(name)
         if not rest and not self._unread:
-            self._planner.finish()
+            self._planner.finish(thorough=self._thorough)
         yield last
 
     def close(self) -> None:
