@@ -1,9 +1,11 @@
 """A training checkpoint, GPT-2 with Adam's state, beside torch.distributed.checkpoint."""
 
 import itertools
+import mmap
 import os
 import shutil
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -99,15 +101,35 @@ def saves(directory, state):
     times = race(
         {
             "ours": lambda: tq.CheckpointManager(directory, keep_last=1).save(0, state),
+            "bare": bare_writer(directory / "bare", sum(t.nbytes for t in tensors_of(state))),
             **{threads: theirs(threads) for threads in (1, cpu_count())},
         },
         before=lambda: emptied(directory),
     )
     emptied(directory)
-    ours = times.pop("ours")
+    ours, bare = times.pop("ours"), times.pop("bare")
     job = "Durable save, GPT-2 + Adam"
     yield Comparison(job, ours, f"{PEER}, its default of one thread", times[1])
     yield Comparison(job, ours, f"{PEER}, at its best", min(times.values()), at_least=1.5)
+    yield Comparison(job, ours, "the disk: direct writes and fsync", bare)
+
+
+def bare_writer(path, size, step=16 << 20):
+    """As many bytes past the page cache, four requests at a time, with no checksums."""
+    block = mmap.mmap(-1, step)  # page-aligned, as O_DIRECT needs
+    block.write(os.urandom(step))
+
+    def write():
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+        try:
+            os.posix_fallocate(descriptor, 0, size + step)
+            with ThreadPoolExecutor(4) as pool:
+                list(pool.map(lambda at: os.pwrite(descriptor, block, at), range(0, size, step)))
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    return write
 
 
 def restores(directory, state):
