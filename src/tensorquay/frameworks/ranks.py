@@ -56,6 +56,13 @@ class Ranks(abc.ABC):
     def delete(self, key: str) -> None:
         """Removes a key, if it is there."""
 
+    def generation(self) -> str:
+        """Tells these processes from earlier ones that used the same store. It waits for no rank.
+
+        Ranks are certain to agree on it once each has asked.
+        """
+        return ""
+
     def pause(self, key: str, seconds: float) -> None:
         """Waits `seconds`, or less if `key` appears.
 
@@ -68,10 +75,11 @@ class Ranks(abc.ABC):
 
         Nothing is sent yet. `advice` ends the message for a rank that never comes.
         """
+        place = _key(topic) + self.generation()
         with self._lock:
             self._counts[topic, occasion] += 1
             self._counts[topic, ""] += 1
-            prefix = f"{_key(topic)}/{_key(occasion)}/{self._counts[topic, occasion]}"
+            prefix = f"{place}/{_key(occasion)}/{self._counts[topic, occasion]}"
             litter = self._litter.setdefault(topic, set())
             return Meeting(self, prefix, f"cannot {occasion} {topic}", timeout, advice, litter)
 
@@ -85,9 +93,10 @@ class Ranks(abc.ABC):
             meetings = self._counts[topic, ""]
             self._counts[topic, f"choice {meetings}"] += 1
             turn = [meetings, self._counts[topic, f"choice {meetings}"]]
-        self.put(f"{_key(topic)}/choice/{self.rank}", _encode([turn, choice]))
+        place = _key(topic) + self.generation()
+        self.put(f"{place}/choice/{self.rank}", _encode([turn, choice]))
         for other in {(self.rank - 1) % self.size, (self.rank + 1) % self.size}:
-            if data := self.get(f"{_key(topic)}/choice/{other}"):
+            if data := self.get(f"{place}/choice/{other}"):
                 their_turn, theirs = _decode(data)
                 if their_turn == turn and theirs != choice:
                     return other, theirs
@@ -150,7 +159,7 @@ class Meeting:
             cause = f"rank {self.rank} failed: {cause}"
         data = _encode({"code": code, "cause": cause, "undecided": self.undecided})
         others = range(1, self.size)
-        keys = [self._up(self.rank)] if self.rank else [self._down(rank) for rank in others]
+        keys = [self._withdrawal, self._up(self.rank)] if self.rank else [*map(self._down, others)]
         self._litter.update(keys)
         with contextlib.suppress(errors.UnavailableError):
             for key in keys:
@@ -161,6 +170,7 @@ class Meeting:
         self, report: Any, decide: Callable[[list[Any]], Sequence[Any]], last: bool
     ) -> tuple[str, Any]:
         self._gather()
+        self._heed_withdrawal()
         self.undecided = False
         answers = decide([_plain(report), *(self._heard[rank] for rank in range(1, self.size))])
         token = os.urandom(12).hex()
@@ -178,6 +188,7 @@ class Meeting:
             while missing and self._hear(missing[-1]):
                 missing.pop()
             if time.monotonic() - swept > _SWEEP_INTERVAL:
+                self._heed_withdrawal()
                 missing = [rank for rank in missing if not self._hear(rank)]
                 swept = time.monotonic()
             if not missing:
@@ -185,6 +196,11 @@ class Meeting:
             self._ranks.pause(self._up(missing[-1]), pause)
         if missing := [rank for rank in reversed(missing) if not self._hear(rank)]:
             raise self._timed_out(missing)
+
+    def _heed_withdrawal(self) -> None:
+        """Raises if a rank has failed, or given up waiting, since its report was heard."""
+        if data := self._ranks.get(self._withdrawal):
+            self._opened(_decode(data))
 
     def _hear(self, rank: int) -> bool:
         if (data := self._ranks.get(self._up(rank))) is None:
@@ -238,6 +254,10 @@ class Meeting:
             for key in self._older_litter:
                 self._ranks.delete(key)
                 self._litter.discard(key)
+
+    @property
+    def _withdrawal(self) -> str:
+        return f"{self._prefix}/withdrawal"
 
     def _up(self, rank: int) -> str:
         return f"{self._prefix}/from/{rank}"

@@ -18,9 +18,25 @@ _by_group: weakref.WeakKeyDictionary[Any, TorchRanks] = weakref.WeakKeyDictionar
 class TorchRanks(Ranks):
     def __init__(self, store: Any, rank: int, size: int) -> None:
         super().__init__(rank, size)
-        # torchrun's store outlives the workers that it restarts.
-        self._store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+        self._original = store  # on rank 0, this may be what keeps the server alive
+        self._store = _own_connection(store)
         self._pid = os.getpid()
+        self._generation: int | None = None
+
+    def generation(self) -> str:
+        # torchrun's store outlives the workers that it restarts, and its count of restarts differs
+        # between nodes. So the first rank to find that its place was taken starts a generation.
+        newest = f"tensorquay-generation/{self.size}"
+        place = f"{newest}/{self.rank}"
+        with self._lock:
+            number = int(self.get(newest) or 0)
+            if self._generation is None and self.get(place) == b"%d" % number:
+                number += 1
+                self.put(newest, b"%d" % number)
+            if number != self._generation:
+                self.put(place, b"%d" % number)
+                self._generation = number
+        return f"/{self.size}.{number}"
 
     def put(self, key: str, value: bytes) -> None:
         self._call(self._store.set, key, value)
@@ -44,6 +60,15 @@ class TorchRanks(Ranks):
             raise errors.UnavailableError(
                 f"torch.distributed's store is lost, as when rank 0 has died: {reason}"
             ) from cause
+
+
+def _own_connection(store: Any) -> Any:
+    """A blocking read, as in making a group, holds up every other user of its connection."""
+    try:
+        store.check(["tensorquay"])  # fails at once if the server has gone; connecting would wait
+        return store.clone()
+    except (AttributeError, RuntimeError):  # an older torch, or a store that cannot be cloned
+        return store
 
 
 def current() -> Ranks | None:

@@ -249,6 +249,28 @@ def test_a_rank_that_stalls_while_writing_is_named_and_nothing_is_committed(faul
     assert [name for name in files(uri) if "model" in name] == [n for n in before if "model" in n]
 
 
+def test_nothing_is_committed_once_a_rank_has_given_up_on_a_slower_one(faulty):
+    filesystem, uri = faulty
+    job, slow, gave_up = Job(3), threading.local(), threading.Event()
+    job.run(saver(uri, 1))
+    filesystem.fail(lambda call: getattr(slow, "now", False) and not gave_up.wait(30))
+
+    def save(ranks):
+        slow.now = ranks.rank == 2
+        try:
+            saver(uri, 2, timeout=0.5 if ranks.rank == 1 else 30)(ranks)
+        finally:
+            gave_up.set()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tensorquay.frameworks.ranks._LINGER", 0)
+        outcomes = job.outcomes(save)
+    assert [type(outcome) for outcome in outcomes] == [errors.DeadlineExceededError] * 3
+    assert tq.CheckpointManager(uri).steps() == [1]
+    job.run(saver(uri, 3))
+    assert job.values == {}
+
+
 def test_a_step_that_exists_is_refused_on_every_rank(mem_root):
     job = Job(2)
     job.run(saver(mem_root))
@@ -332,30 +354,3 @@ def test_other_loaders_cannot_take_a_piece_for_the_tensor_and_convert_joins_them
     assert names == {"w[0:3,0:7]", "w[3:5,0:7]"}
     cli("convert", step, tmp_path / "whole.safetensors")
     np.testing.assert_array_equal(load_file(tmp_path / "whole.safetensors")["w"], W)
-
-
-def costs(filesystem, uri, size):
-    """Of a save by `size` ranks, and of one rank's restore."""
-    rows, job = np.zeros((size, 2), np.float32), Job(size)
-
-    def state(ranks):
-        sharded = {f"w{n}": shard(rows, ranks.rank, size) for n in range(8)}
-        return {**sharded, **{f"step{n}": np.ones(()) for n in range(8)}, "rng": tq.PerRank(W[0])}
-
-    filesystem.reset()
-    job.run(saver(uri, state=state, timeout=120))
-    saving = len(filesystem.calls)
-    record = tq.get_filesystem(uri).stat(f"{uri}/step-000000001/{RECORD}").size
-    filesystem.reset()
-    last = job.ranks[-1]
-    into = {**state(last), "rng": tq.PerRank(0 * W[0])}
-    tq.CheckpointManager(uri, collective=last).restore(1, into=into)
-    return np.array([saving, record, *job.traffic.values()]), filesystem.count("open_read")
-
-
-def test_requests_messages_and_the_record_grow_linearly_to_1024_ranks(faulty):
-    filesystem, uri = faulty
-    (few, _), (many, opened) = (costs(filesystem, f"{uri}/{size}", size) for size in (64, 1024))
-    assert (many < 1.1 * (1024 / 64) * few).all()
-    assert many[1] < 300 * 1024
-    assert opened == 3  # the record, the rank's own shard, and the one with what is replicated

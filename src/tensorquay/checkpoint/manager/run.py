@@ -48,7 +48,7 @@ class CheckpointManager:
     """The numbered checkpoints of one training run, in a directory on any backend.
 
     A step is visible once it is committed, and older ones are removed only after that. Opening a
-    manager touches nothing. One thread at a time may save; any may query, even after `close`.
+    manager touches no file. One thread at a time may save; any may query, even after `close`.
     In a job of torch.distributed or jax.distributed, every rank calls `save` with its own state.
     """
 
@@ -99,6 +99,9 @@ class CheckpointManager:
         self._last_queued: int | None = None
         self._passed_over: set[int] = set()  # damaged steps that a restore fell back from
         self._closed = False
+        if ranks := current_ranks(collective):
+            with contextlib.suppress(errors.UnavailableError):
+                ranks.generation()  # so that all have asked long before they save
 
     def save(
         self,
