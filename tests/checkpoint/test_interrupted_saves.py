@@ -149,3 +149,18 @@ def test_the_crashes_do_break_a_save_that_is_not_durable(name, options, mount):
     tq.save(mount(disk) + name, STATES["new"], durable=False, **options)
     with pytest.raises(errors.DataLossError):
         states_after_a_crash(mount, disk, name)
+
+
+@pytest.mark.parametrize("existed", [False, True])
+def test_a_failed_save_removes_its_directory_only_if_it_made_it(tmp_path, existed):
+    class Unreadable:
+        shape, dtype = (1,), "float32"
+
+        def __tensorquay_blocks__(self):
+            raise KeyboardInterrupt
+
+    if existed:
+        (tmp_path / "out").mkdir()
+    with pytest.raises(KeyboardInterrupt):
+        tq.save(tmp_path / "out", {"w": Unreadable()})
+    assert [path.name for path in tmp_path.rglob("*")] == ["out"] * existed

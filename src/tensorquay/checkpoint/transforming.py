@@ -130,7 +130,7 @@ class Explanation:
     """Reads of tensor data. Headers and the output's requests are not counted."""
     bytes_written: int
     peak_memory: int
-    """An upper estimate of the tensor data in memory at once."""
+    """An estimate of the tensor data in memory at once."""
     budget: int
 
     def __str__(self) -> str:

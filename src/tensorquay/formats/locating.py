@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import posixpath
 import re
+from collections.abc import Iterable
 
 from tensorquay import errors
 from tensorquay.filesystems import FileSystem, RandomAccessFile, uris
 from tensorquay.formats import impostors, targets
 from tensorquay.formats.description import HEAD_OPTIONS
 from tensorquay.formats.directory.index import INDEX_NAME, SINGLE_FILE_NAME
+from tensorquay.formats.directory.runs import step_name, step_number
 from tensorquay.formats.tensorflow import names as tensorflow
 from tensorquay.text import listing, quote
 
@@ -129,7 +131,7 @@ def _open_prefix(
     return None
 
 
-def _probe(filesystem: FileSystem, uri: str, names: tuple[str, ...]) -> str | None:
+def _probe(filesystem: FileSystem, uri: str, names: Iterable[str]) -> str | None:
     """The first of `names` in a directory that may not be listed."""
     return next((n for n in names if targets.holds_file(filesystem, uris.join(uri, n))), None)
 
@@ -163,7 +165,20 @@ def _find_in_directory(filesystem: FileSystem, uri: str) -> str:
         with filesystem.open_read(uris.join(uri, first)) as file:
             if is_table(file):
                 return first
+    if steps := [step for entry in entries if (step := step_number(entry.name)) is not None]:
+        raise _run_of_steps(filesystem, uri, steps)
     raise _no_checkpoint(uri, names)
+
+
+def _run_of_steps(filesystem: FileSystem, uri: str, steps: list[int]) -> errors.Error:
+    records = (f"{step_name(step)}/{INDEX_NAME}" for step in sorted(steps, reverse=True))
+    if (latest := _probe(filesystem, uri, records)) is None:
+        return errors.NotFoundError(f"{uri} is a training run in which no save has finished")
+    return errors.NotFoundError(
+        f"{uri} is a training run, not one checkpoint; name a step, such as its latest, "
+        f"{uris.parent(uris.join(uri, latest))}. `tensorquay checkpoints` lists them, and "
+        "CheckpointManager.restore loads one"
+    )
 
 
 def _no_checkpoint(uri: str, names: list[str]) -> errors.Error:

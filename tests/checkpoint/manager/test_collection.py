@@ -201,3 +201,22 @@ def test_a_save_whose_shard_has_gone_does_not_commit(faulty, uri, managed):
         else:
             tq.save(uri, STATE, max_shard_size=32)
     assert not faulty.inner.exists(uri)
+
+
+def test_a_plain_save_whose_only_shard_is_collected_keeps_the_old_content(faulty, uri):
+    tq.save(uri, {"w": np.zeros(2)})
+    written, taken = [], []
+
+    def collect_once_written(call):
+        if call.operation == "close" and "-of-" in call.uri:
+            written.append(call.uri)
+        elif written:
+            written.clear()
+            taken.extend(collect(uri, grace=0))
+        return False
+
+    faulty.fail(collect_once_written)
+    with pytest.raises(errors.AbortedError, match="went missing"):
+        tq.save(uri, {"w": np.ones(2)})
+    assert kinds(taken) == ["shard"]
+    assert tq.load(uri)["w"].tolist() == [0, 0]

@@ -254,3 +254,29 @@ def test_a_relative_path_stays_put_when_the_directory_changes(tmp_path, monkeypa
     run.save(1, state(1))
     shutil.move(tmp_path / "run", tmp_path / "moved")
     assert tq.CheckpointManager(tmp_path / "moved").steps() == [1]
+
+
+@pytest.mark.parametrize("read", [tq.load, tq.verify, tq.open_tensors])
+def test_reading_a_run_as_a_checkpoint_points_at_its_latest_committed_step(root, read):
+    run = tq.CheckpointManager(root)
+    tq.gfile.makedirs(f"{root}/step-000000030")
+    with pytest.raises(errors.NotFoundError, match="no save has finished"):
+        read(root)
+    for step in (10, 20):
+        run.save(step, {"w": np.ones(2)})
+    with pytest.raises(errors.NotFoundError, match="is a training run") as caught:
+        read(root)
+    assert f"{run.info(20).uri}. " in str(caught.value)
+
+
+def test_a_rollback_that_is_killed_after_its_commit_is_finished_by_the_next(faulty, uri):
+    for step in (1, 3, 4):
+        tq.CheckpointManager(uri).save(step, {"n": step})
+    faulty.fail(lambda call: "delete" in call.operation and "003/" in call.uri, forever=True)
+    with pytest.raises(errors.UnavailableError):
+        tq.CheckpointManager(uri).save(2, {"n": 2}, rollback=True)
+    faulty.heal()
+    run = tq.CheckpointManager(uri)
+    assert (run.steps(), run.restore()) == ([1, 2, 3], {"n": 3})
+    run.save(2, run.restore(2), rollback=True)
+    assert run.steps() == [1, 2]

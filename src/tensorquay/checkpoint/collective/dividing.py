@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 
 from tensorquay import errors
 from tensorquay.checkpoint.collective.shares import share_of_contents
-from tensorquay.checkpoint.collective.writing import Commit, write_together
+from tensorquay.checkpoint.collective.writing import write_together
 from tensorquay.formats.contents import Contents, SaveOptions
-from tensorquay.formats.directory import writing as directories
-from tensorquay.formats.directory.index import Index
+from tensorquay.formats.directory.writing import replacing
 from tensorquay.formats.safetensors.writing import check
 from tensorquay.formats.writing import format_for
 from tensorquay.frameworks.ranks import Meeting, Ranks, current_ranks, timeout_seconds
@@ -58,16 +57,5 @@ def write_portion(
             "drop the suffix, format= and compress="
         )
     check(contents)
-
-    @contextlib.contextmanager
-    def claim() -> Iterator[Commit]:
-        replaced = directories.prepare(filesystem, uri, options)
-
-        def commit(index: Index) -> None:
-            directories.confirm(filesystem, uri, index.shards or {})
-            directories.commit(filesystem, uri, index, options)
-            directories.retire(filesystem, uri, replaced)
-
-        yield commit
-
+    claim = functools.partial(replacing, filesystem, uri, options)
     write_together(meeting, filesystem, uri, share_of_contents(contents, names), options, claim)

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 from tensorquay import errors
 from tensorquay.checkpoint.manager.leases import lease_expiry
-from tensorquay.checkpoint.manager.steps import step_number
 from tensorquay.filesystems import Entry, FileStat, FileSystem, StagedWrite, uris
 from tensorquay.formats.directory import index as indexes
 from tensorquay.formats.directory.index import INDEX_NAME, is_shard_name
+from tensorquay.formats.directory.runs import step_number
 from tensorquay.formats.directory.writing import remove_if_empty
 from tensorquay.threads import parallel_map
 
@@ -97,9 +97,10 @@ class _Sweep:
         found = self.directory(uri, entries, staged)
         gone = {uris.basename(leftover.uri) for leftover in found}
         emptied = all(entry.name in gone for entry in entries) and self._old(stat.mtime_ns)
-        if emptied and self.filesystem.capabilities.real_directories:
-            if not self.dry_run:
-                remove_if_empty(self.filesystem, uri)
+        if emptied and not self.dry_run:
+            remove_if_empty(self.filesystem, uri)
+        # A directory that its files may only have implied is no leftover of its own.
+        if emptied and (self.filesystem.capabilities.real_directories or not (entries or staged)):
             found.append(Leftover(uri, "directory"))
         return found
 

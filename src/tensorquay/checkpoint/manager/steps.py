@@ -1,11 +1,10 @@
-"""The steps that a run's directory holds: their names, their records, and whether they are whole.
+"""The steps that a run's directory holds: their records, and whether they are whole.
 
 Nothing here changes storage.
 """
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
@@ -14,27 +13,15 @@ from tensorquay import errors
 from tensorquay.filesystems import Entry, FileStat, FileSystem, uris
 from tensorquay.formats.directory import index as indexes
 from tensorquay.formats.directory.index import INDEX_NAME
+from tensorquay.formats.directory.runs import STEP_PREFIX, step_name, step_number
 from tensorquay.text import listing
 from tensorquay.threads import parallel_map
 
 MAX_STEP = 2**63 - 1
 
-_PREFIX = "step-"
-_NAME = re.compile(_PREFIX + r"([0-9]{9}|[1-9][0-9]{9,18})")
 _KEYS_A_PROBE = 100  # listing this many keys costs about as much as asking for one
 _FEW = 4  # steps; more than this are cheaper to list than to ask for one by one
 _PASSES = 8  # a writer would have to commit during each of them to outrun a reader
-
-
-def step_name(step: int) -> str:
-    """The name of a step's directory. The zeros make other tools list steps in order."""
-    return f"{_PREFIX}{step:09d}"
-
-
-def step_number(name: str) -> int | None:
-    """The step that has a directory of this name, if any."""
-    match = _NAME.fullmatch(name)
-    return int(match[1]) if match else None
 
 
 @dataclass(frozen=True)
@@ -71,7 +58,7 @@ class Steps:
     def directories(self) -> dict[int, Entry]:
         """Every step directory, committed or not, in order. It takes one listing."""
         try:
-            entries = list(self.filesystem.list_dir(self.uri, _PREFIX))
+            entries = list(self.filesystem.list_dir(self.uri, STEP_PREFIX))
         except errors.NotFoundError:
             entries = []
         found = {

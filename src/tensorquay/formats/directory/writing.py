@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tensorquay import errors
@@ -27,12 +27,31 @@ def write_directory(
 ) -> None:
     """Creates or replaces the checkpoint in `uri`. At every moment the old or the new one loads."""
     groups, index = plan_directory(contents, options)
+    with replacing(filesystem, uri, options) as publish:
+        shards = write_shards(filesystem, uri, groups, contents, options)
+        publish(replace(index, shards=shards))
+
+
+@contextlib.contextmanager
+def replacing(
+    filesystem: FileSystem, uri: str, options: SaveOptions
+) -> Iterator[Callable[[Index], None]]:
+    """Readies `uri` for shards, and gives what commits them. A failure leaves no new directory."""
+    is_new = filesystem.capabilities.real_directories and not filesystem.is_directory(uri)
     old = prepare(filesystem, uri, options)
-    shards = write_shards(filesystem, uri, groups, contents, options)
-    if len(shards) > 1:  # the first may have waited long enough to be taken for a leftover
-        confirm(filesystem, uri, shards)
-    commit(filesystem, uri, replace(index, shards=shards), options)
-    retire(filesystem, uri, old)
+
+    def publish(index: Index) -> None:
+        confirm(filesystem, uri, index.shards or {})  # collection may have taken one
+        commit(filesystem, uri, index, options)
+        retire(filesystem, uri, old)
+
+    try:
+        yield publish
+    except BaseException:
+        if is_new:
+            with contextlib.suppress(errors.Error):
+                remove_if_empty(filesystem, uri)
+        raise
 
 
 def plan_directory(
@@ -173,8 +192,11 @@ def remove(filesystem: FileSystem, uri: str, shards: Collection[str]) -> None:
 
 def remove_if_empty(filesystem: FileSystem, uri: str) -> None:
     """Deletes the directory `uri`, unless something is in it."""
-    if filesystem.capabilities.real_directories:
-        with contextlib.suppress(errors.NotFoundError, errors.FailedPreconditionError):
+    # Not `real_directories`, which a native plugin has no way to declare.
+    if filesystem.capabilities.empty_directories:
+        with contextlib.suppress(
+            errors.NotFoundError, errors.FailedPreconditionError, errors.UnimplementedError
+        ):
             filesystem.delete_dir(uri)
 
 
