@@ -111,7 +111,7 @@ def saves(directory, state):
     job = "Durable save, GPT-2 + Adam"
     yield Comparison(job, ours, f"{PEER}, its default of one thread", times[1])
     yield Comparison(job, ours, f"{PEER}, at its best", min(times.values()), at_least=1.5)
-    yield Comparison(job, ours, "the disk: direct writes and fsync", bare)
+    yield Comparison(job, ours, "bare O_DIRECT writes and fsync", bare)
 
 
 def bare_writer(path, size, step=16 << 20):
