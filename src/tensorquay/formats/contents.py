@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorquay import errors
-from tensorquay.formats.dtypes import Array, DType, Shape, bytes_of, native
+from tensorquay.formats.dtypes import MAX_RANK, Array, DType, Shape, bytes_of, native
 from tensorquay.formats.structure import Structure
 from tensorquay.progress import Advance, no_progress
+from tensorquay.text import listing
 
 _BLOCK_SIZE = 4 << 20  # the most that one step of making an array contiguous copies
 
@@ -89,6 +90,16 @@ class Contents:
     """
     announce: Callable[[Sequence[str]], None] = lambda names: None
     """Told the names that a writer is about to take, in that order, so they can be prefetched."""
+
+    def require(self, format: str, holds: Callable[[DType], object]) -> None:
+        """Refuses, by name, the tensors whose dtype or rank `format` cannot hold."""
+        if refused := [tensor for tensor in self.tensors if not holds(tensor.dtype)]:
+            kinds = ", ".join(sorted({str(tensor.dtype) for tensor in refused}))
+            raise errors.InvalidTypeError(
+                f"cannot store {kinds} in {format}: {listing([tensor.name for tensor in refused])}"
+            )
+        if deep := [tensor.name for tensor in self.tensors if len(tensor.shape) > MAX_RANK]:
+            raise errors.InvalidArgumentError(f"the rank of {listing(deep)} is over {MAX_RANK}")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,25 +6,19 @@ from collections.abc import Callable, Iterable, Iterator
 
 from tensorquay import errors, metrics
 from tensorquay.checksums import Crc
-from tensorquay.filesystems import FileSystem, WritableFile, WriteOptions
-from tensorquay.formats.contents import Contents, OutgoingTensor, SaveOptions
-from tensorquay.formats.dtypes import MAX_RANK, DType
+from tensorquay.filesystems import WritableFile
+from tensorquay.formats.contents import Contents, OutgoingTensor
+from tensorquay.formats.dtypes import DType
 from tensorquay.formats.structure import Leaf, children, show_path, walk
 from tensorquay.progress import Advance
-from tensorquay.text import listing
+from tensorquay.text import listing, summary
 
 _RUN_SIZE = 2 << 20  # written while the checksum has left it in the CPU's cache
 
 
 def check(contents: Contents, format: str, holds: Callable[[DType], bool]) -> None:
     """Refuses metadata, values that are not tensors, and the dtypes that `holds` rejects."""
-    if refused := [tensor for tensor in contents.tensors if not holds(tensor.dtype)]:
-        kinds = ", ".join(sorted({str(tensor.dtype) for tensor in refused}))
-        raise errors.InvalidTypeError(
-            f"cannot store {kinds} in {format}: {listing([tensor.name for tensor in refused])}"
-        )
-    if deep := [tensor.name for tensor in contents.tensors if len(tensor.shape) > MAX_RANK]:
-        raise errors.InvalidArgumentError(f"the rank of {listing(deep)} is over {MAX_RANK}")
+    contents.require(format, holds)
     if contents.metadata:
         raise errors.InvalidArgumentError(
             f"{format} has no place for metadata ({listing(contents.metadata)}); use safetensors"
@@ -35,25 +29,10 @@ def check(contents: Contents, format: str, holds: Callable[[DType], bool]) -> No
         if type(value) is not Leaf and (path or children(value) is None)
     ]
     if values:
-        shown = ", ".join(map(show_path, values[:10])) + (" and more" if values[10:] else "")
+        shown = summary(values, 10, show_path, ", ")
         raise errors.InvalidTypeError(
             f"{format} holds only tensors, so it cannot store {shown}; use safetensors"
         )
-
-
-def open_writer(
-    filesystem: FileSystem, uri: str, options: SaveOptions, size: int | None
-) -> WritableFile:
-    """Starts one file of a save."""
-    return filesystem.open_write(
-        uri,
-        WriteOptions(
-            exclusive=not options.overwrite,
-            durable=options.durable,
-            size=size,
-            memory=options.memory,
-        ),
-    )
 
 
 def runs(buffers: Iterable[memoryview], advance: Advance) -> Iterator[memoryview]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from tensorquay import errors
-from tensorquay.filesystems import FileSystem, uris
+from tensorquay.filesystems import FileSystem, WritableFile, WriteOptions, uris
+from tensorquay.formats.contents import SaveOptions
 
 
 def holds_file(filesystem: FileSystem, uri: str) -> bool:
@@ -36,3 +37,19 @@ def create_directory(filesystem: FileSystem, uri: str, durable: bool) -> None:
     if durable:
         for directory in missing:
             filesystem.sync_dir(uris.parent(directory))
+
+
+def open_writer(
+    filesystem: FileSystem, uri: str, options: SaveOptions, size: int | None, head: int = 0
+) -> WritableFile:
+    """Starts one file of a save."""
+    return filesystem.open_write(
+        uri,
+        WriteOptions(
+            exclusive=not options.overwrite,
+            durable=options.durable,
+            size=size,
+            head=head,
+            memory=options.memory,
+        ),
+    )

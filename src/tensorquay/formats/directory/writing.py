@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tensorquay import errors
-from tensorquay.filesystems import FileSystem, WriteOptions, uris
+from tensorquay.filesystems import FileSystem, uris
 from tensorquay.formats import targets
 from tensorquay.formats.contents import Contents, OutgoingTensor, SaveOptions
 from tensorquay.formats.directory import index as indexes
@@ -161,10 +161,9 @@ def commit(filesystem: FileSystem, uri: str, index: Index, options: SaveOptions)
     """Publishes the record. If that certainly did not happen, the shards are removed."""
     try:
         data = indexes.encode(index)
-        write = WriteOptions(
-            exclusive=not options.overwrite, durable=options.durable, size=len(data)
-        )
-        with filesystem.open_write(uris.join(uri, INDEX_NAME), write) as file:
+        with targets.open_writer(
+            filesystem, uris.join(uri, INDEX_NAME), options, len(data)
+        ) as file:
             file.append(data)
     except BaseException as failure:
         # A request that timed out or was interrupted may yet land, and would need its shards.

@@ -7,7 +7,7 @@ import zlib
 from tensorquay import errors
 from tensorquay.checksums import CRC32
 from tensorquay.filesystems import FileSystem, WritableFile
-from tensorquay.formats import flat
+from tensorquay.formats import flat, targets
 from tensorquay.formats.contents import Contents, OutgoingTensor, SaveOptions
 from tensorquay.formats.numpy import header
 from tensorquay.formats.numpy.reading import SUFFIX
@@ -44,7 +44,7 @@ def write_npy(filesystem: FileSystem, uri: str, contents: Contents, options: Sav
     """Writes `contents`, which `check_npy` has passed, atomically."""
     (tensor,) = contents.tensors
     head = header.encode(tensor.dtype, tensor.shape)
-    with flat.open_writer(filesystem, uri, options, len(head) + tensor.nbytes) as file:
+    with targets.open_writer(filesystem, uri, options, len(head) + tensor.nbytes) as file:
         contents.announce([tensor.name])
         file.append(head)
         flat.send(file, tensor, options.advance)
@@ -55,7 +55,7 @@ def write_npz(filesystem: FileSystem, uri: str, contents: Contents, options: Sav
     members = [(t.name + SUFFIX, header.encode(t.dtype, t.shape), t) for t in contents.tensors]
     size = sum(MEMBER_OVERHEAD + 2 * len(name) + len(head) + t.nbytes for name, head, t in members)
     send, method = (_deflate, DEFLATED) if options.compress else (_store, STORED)
-    with flat.open_writer(filesystem, uri, options, size) as file:
+    with targets.open_writer(filesystem, uri, options, size) as file:
         contents.announce([tensor.name for tensor in contents.tensors])
         archive = ArchiveWriter(file, method)
         for name, head, tensor in members:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from tensorquay import errors, metrics
 from tensorquay.checksums import CRC32C
-from tensorquay.filesystems import FileSystem, WritableFile, WriteOptions
-from tensorquay.formats import strict_json
+from tensorquay.filesystems import FileSystem, WritableFile
+from tensorquay.formats import strict_json, targets
 from tensorquay.formats.contents import Contents, OutgoingTensor, SaveOptions
-from tensorquay.formats.dtypes import MAX_RANK, DType
+from tensorquay.formats.dtypes import DType
 from tensorquay.formats.safetensors import header, records
 from tensorquay.formats.safetensors.records import CHUNK_SIZE
 from tensorquay.progress import Advance
@@ -34,13 +34,7 @@ class Written(NamedTuple):
 def check(contents: Contents) -> None:
     """Refuses what safetensors cannot hold."""
     records.check_metadata(contents.metadata)
-    if refused := [t for t in contents.tensors if not _code(t.dtype)]:
-        kinds = ", ".join(sorted({str(tensor.dtype) for tensor in refused}))
-        raise errors.InvalidTypeError(
-            f"cannot store {kinds} in safetensors: {listing([tensor.name for tensor in refused])}"
-        )
-    if deep := [tensor.name for tensor in contents.tensors if len(tensor.shape) > MAX_RANK]:
-        raise errors.InvalidArgumentError(f"the rank of {listing(deep)} is over {MAX_RANK}")
+    contents.require("safetensors", _code)
     if any(tensor.name == header.METADATA for tensor in contents.tensors):
         raise errors.InvalidArgumentError(f"safetensors reserves the name {header.METADATA!r}")
 
@@ -99,22 +93,10 @@ def write_file(
 def _open(
     filesystem: FileSystem, uri: str, options: SaveOptions, size: int, head_size: int
 ) -> WritableFile:
-    def reserving(head: int) -> WritableFile:
-        return filesystem.open_write(
-            uri,
-            WriteOptions(
-                exclusive=not options.overwrite,
-                durable=options.durable,
-                size=size,
-                head=head,
-                memory=options.memory,
-            ),
-        )
-
     if filesystem.capabilities.reserve_head:
         with contextlib.suppress(errors.UnimplementedError):  # a pipe, say
-            return reserving(head_size)
-    return reserving(0)
+            return targets.open_writer(filesystem, uri, options, size, head_size)
+    return targets.open_writer(filesystem, uri, options, size)
 
 
 @functools.lru_cache(maxsize=64)

@@ -67,7 +67,7 @@ def write_bundle(
         for shard, group in enumerate(groups + [[]] * (count - len(groups))):
             data_uri = names.data_file(prefix, shard, count)
             size = None if any(t.dtype.hasobject for t in group) else sum(t.nbytes for t in group)
-            with flat.open_writer(filesystem, data_uri, options, size) as file:
+            with targets.open_writer(filesystem, data_uri, options, size) as file:
                 entries.update(_write_tensors(file, shard, group, options))
             written.append(data_uri)
         data = indexes.encode(Index(count, entries))
@@ -162,7 +162,7 @@ def _commit(
 ) -> None:
     """Publishes the index. If that certainly did not happen, the data files are removed."""
     try:
-        with flat.open_writer(filesystem, uri, options, len(data)) as file:
+        with targets.open_writer(filesystem, uri, options, len(data)) as file:
             file.append(data)
     except BaseException as failure:
         # A request that timed out or was interrupted may yet land, and would need its data.
