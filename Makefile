@@ -9,6 +9,9 @@ MINIO := .env/minio
 INPUTS := pyproject.toml setup.py $(shell find src -name '*.[ch]')
 WITH_MINIO := PATH="$(CURDIR)/$(MINIO)/bin:$$PATH"
 
+# Packages are installed without bytecode, so what is imported must be allowed to cache its own.
+unexport PYTHONDONTWRITEBYTECODE
+
 # $(call environment,DIRECTORY,PIP ARGUMENTS). Dependency groups need pip 25.1.
 define environment
 	test -x $(1)/bin/python || $(PYTHON) -m venv $(1)
