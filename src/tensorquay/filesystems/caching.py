@@ -85,9 +85,12 @@ class CachingFileSystem(FileSystemWrapper):
 
 def filled_bytes(length: int, fill: Callable[[memoryview], int]) -> bytes:
     """What `fill` puts in a buffer of `length` bytes, without the copy that `bytes()` makes."""
+    import numpy as np  # late, so that listing files does not pay for it
+
     content = io.BytesIO(bytes(length))  # it lends its bytes, and then gives them up
-    with content.getbuffer() as buffer:
-        count = fill(buffer)
+    # A traceback may keep the loan in a cycle, and collecting a BytesIO that is on loan crashes
+    # early Python 3.12. The collector does not look inside an array, so the loan ends first.
+    count = fill(np.frombuffer(content.getbuffer(), np.uint8).data)
     return content.getvalue()[:count]
 
 
