@@ -68,9 +68,11 @@ class _ThreadRanks(Ranks):
             self._job.arrivals.pop(key, None)
 
     def pause(self, key, seconds):
-        with self._job.lock:
-            arrival = self._job.arrivals[key]
-        arrival.wait(seconds and 0.25)  # the event ends it at once, so there is no need to poll
+        if (arrival := self._job.arrivals.get(key)) is None:
+            with self._job.lock:
+                arrival = self._job.arrivals[key]
+        # The event ends it at once. A thousand threads that polled would starve the one at work.
+        arrival.wait(seconds and max(0.25, self.size / 32))
 
 
 class _Adapter(ShardedAdapter):
