@@ -1,6 +1,7 @@
 """Sharded checkpoints: ours, with a commit record, and other tools'."""
 
 import json
+import os
 import resource
 
 import numpy as np
@@ -94,7 +95,8 @@ def test_a_load_that_races_with_an_overwrite_gives_the_new_state(mem_root):
 def test_more_shards_than_descriptors(tmp_path):
     state = {str(n): np.array([n]) for n in range(300)}
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    in_use = len(os.listdir("/dev/fd"))  # by earlier tests' servers and plugins
+    resource.setrlimit(resource.RLIMIT_NOFILE, (in_use + 200, limits[1]))
     try:
         tq.save(tmp_path, state, max_shard_size=1, durable=False)
         assert_same(tq.load(tmp_path), state)
