@@ -1,0 +1,1 @@
+"""Sweeps of thread counts and part sizes, from which the defaults are chosen."""
