@@ -1,35 +1,35 @@
-"""Runs the chosen suites, each in its own process, and prints one Markdown table."""
+"""Runs the chosen suites, or all of them, and prints one Markdown table."""
 
 import argparse
-import importlib
 import pkgutil
-import tempfile
-from pathlib import Path
+import sys
 
-from benchmarks import suites
-from benchmarks.measuring import in_fresh_process
+from benchmarks import sweeps
+from benchmarks.running import run_suites, run_sweep
+from benchmarks.suites import TITLES
 from harness.environment import isolate
 
 
-def print_suite(name):
-    suite = importlib.import_module(f"{suites.__name__}.{name}")
-    with tempfile.TemporaryDirectory(prefix="tensorquay-bench-") as scratch:
-        for comparison in suite.run(Path(scratch)):
-            print("|", " | ".join(comparison.cells()), "|", flush=True)
-
-
 def main():
-    known = [module.name for module in pkgutil.iter_modules(suites.__path__)]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(known))
-    chosen = parser.parse_args().suites or known
-    if unknown := set(chosen) - set(known):
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(TITLES))
+    parser.add_argument(
+        "--sweep",
+        choices=[module.name for module in pkgutil.iter_modules(sweeps.__path__)],
+        help="print a sweep of settings instead",
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(TITLES):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
+    if arguments.sweep and arguments.suites:
+        parser.error("give suites or a sweep, not both")
     isolate()
-    print("| Job | tensorquay | Beside | Its figure | Ratio | Target |")
-    print("|---|--:|---|--:|--:|---|", flush=True)
-    for name in chosen:
-        in_fresh_process(importlib.import_module("benchmarks.__main__").print_suite, name)
+    if arguments.sweep:
+        run_sweep(arguments.sweep)
+        return
+    failed = [name for name, results in run_suites(arguments.suites or TITLES) if results is None]
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import mmap
 import multiprocessing
 import os
 import re
@@ -13,7 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
-ROUNDS = int(os.environ.get("BENCH_ROUNDS", "5"))
+STANDARD_ROUNDS = 5
+ROUNDS = int(os.environ.get("BENCH_ROUNDS", STANDARD_ROUNDS))
+_LONG_ROUNDS = 3  # long jobs average their own noise, so fewer rounds do
+_LONG_SECONDS = 6  # what those rounds must have taken, in all, to count as long
+_CLOSE = 1.2  # one timing cannot tell settings apart that are nearer than this
 _LEVELLED_BYTES = 2 << 30  # more than most jobs and their page cache take
 
 
@@ -47,34 +52,100 @@ class Comparison:
         return self.job, ours, self.peer, theirs, shown, target
 
 
-def race(contenders, *, before=None, rounds=ROUNDS):
+def race(contenders, *, before=None, rounds=ROUNDS, memory=_LEVELLED_BYTES):
     """Median seconds for each named function, taking turns, after a round of warming up.
 
-    `before` runs ahead of every call. Neither it nor freeing the result is timed.
+    A contender may be a list of functions, its settings, of which the fastest counts. The warm-up
+    round picks it, so only the first setting may have a cost that later calls are spared.
+
+    `before` runs ahead of every call. Neither it nor freeing the result is timed. `memory` is the
+    most bytes that a call allocates, page cache included.
     """
-    times = {name: [] for name in contenders}
-    for _ in range(rounds + 1):
-        for name, contender in contenders.items():
-            if before:
-                before()
-            _level_memory()
-            start = time.perf_counter()
-            result = contender()
-            times[name].append(time.perf_counter() - start)
-            del result
-    return {name: statistics.median(samples[1:]) for name, samples in times.items()}
+
+    def measure(contender):
+        if before:
+            before()
+        level_memory(memory)
+        start = time.perf_counter()
+        result = contender()
+        seconds = time.perf_counter() - start
+        del result
+        return seconds
+
+    return take_turns(contenders, measure, rounds)
 
 
-def _level_memory():
+def take_turns(contenders, measure, rounds=ROUNDS):
+    """As `race`, by ``measure(function)``, whose answers alone decide what is called next."""
+    entries = [
+        (name, setting, [])
+        for name, settings in contenders.items()
+        for setting in _warm_up(settings if isinstance(settings, list) else [settings], measure)
+    ]
+    for done in range(1, rounds + 1):
+        for _, setting, samples in entries:
+            samples.append(measure(setting))
+        spent = sum(sum(samples) for *_, samples in entries)
+        if done == _LONG_ROUNDS and rounds <= STANDARD_ROUNDS and spent > _LONG_SECONDS:
+            break
+    return {
+        name: min(statistics.median(samples) for owner, _, samples in entries if owner == name)
+        for name in contenders
+    }
+
+
+def _warm_up(settings, measure):
+    """The fastest setting, and the next if that is close."""
+    measure(settings[0])
+    if len(settings) == 1:
+        return settings
+    times = [measure(setting) for setting in settings]
+    fastest = sorted(range(len(settings)), key=times.__getitem__)[:2]
+    return [settings[index] for index in fastest if times[index] <= _CLOSE * min(times)]
+
+
+def level_memory(size):
     """Gives every contender the memory of a new process, whatever ran before it.
 
     Memory that the allocator kept would spare one its page faults. Memory that a hypervisor took
-    back would cost another several times as much as usual, so that is touched first.
+    back would cost another several times as much as usual, so `size` bytes are touched first.
     """
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-    np.ones(_LEVELLED_BYTES, np.uint8)
+    np.empty(size, np.uint8)[:: mmap.PAGESIZE] = 1
+
+
+def evict(*paths):
+    """Drops files, or trees of them, from the page cache. Raises if any page stays."""
+    os.sync()  # only clean pages can go
+    for path in files_under(*paths):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        if pages := cached_pages(path):
+            raise RuntimeError(
+                f"{pages} pages of {path} stay in the page cache: it is still mapped, or its "
+                "filesystem is in memory (point TMPDIR at a disk)"
+            )
+
+
+def files_under(*paths):
+    """The given files, and every file in the given directories."""
+    found = []
+    for path in map(Path, paths):
+        found += sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
+    return found
+
+
+def cached_pages(path):
+    if not os.path.getsize(path):
+        return 0
+    mapped = np.memmap(path, mode="r")
+    resident = np.empty(-(-mapped.size // mmap.PAGESIZE), np.uint8)
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.mincore(mapped.ctypes, ctypes.c_size_t(mapped.size), resident.ctypes):
+        raise OSError(ctypes.get_errno(), "mincore failed", str(path))
+    return np.count_nonzero(resident & 1)
 
 
 def in_fresh_process(function, *args):

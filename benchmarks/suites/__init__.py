@@ -1,1 +1,15 @@
-"""One module for each topic. Its ``run(scratch)`` yields `Comparison` rows."""
+"""One module a topic. Its ``run(scratch)`` yields `Result` rows, or none where it cannot run."""
+
+# In the order of the table.
+TITLES = {
+    "local": "Local disk",
+    "s3": "S3",
+    "formats": "Other tools' files",
+    "training": "Training checkpoints",
+    "distributed": "Two ranks",
+    "transform": "Transforms",
+    "files": "Files and start-up",
+    "tensorflow_data": "Inside TensorFlow",
+    "scale": "Ten times the size",
+    "gpu": "GPU",
+}
