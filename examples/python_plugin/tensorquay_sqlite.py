@@ -52,7 +52,7 @@ class SqliteFileSystem(FileSystem):
         with self.transaction("stat", uri) as db:
             return find(db, "stat", uri)[1]
 
-    def list_dir(self, uri, prefix=""):
+    def list_dir(self, uri, *, prefix=""):
         with self.transaction("list", uri) as db:
             find(db, "list", uri, directory=True)
             return iter([entry for entry in children(db, uri) if entry.name.startswith(prefix)])

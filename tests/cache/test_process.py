@@ -12,15 +12,15 @@ def unconfigured(monkeypatch):
 
 
 def test_the_environment_gives_sizes_and_code_overrides_them(monkeypatch):
-    monkeypatch.setenv("TENSORQUAY_CACHE_SIZE", "1GiB")
+    monkeypatch.setenv("TENSORQUAY_CACHE_CAPACITY", "1GiB")
     monkeypatch.setenv("TENSORQUAY_CACHE_BLOCK_SIZE", "64k")
     assert tq.cache.configure(capacity="5 MB").capacity == 1 << 30
     assert tq.cache.settings() == tq.cache.Settings(capacity=5_000_000, block_size=64 << 10)
 
 
 def test_a_bad_variable_is_named(monkeypatch):
-    monkeypatch.setenv("TENSORQUAY_CACHE_SIZE", "lots")
-    with pytest.raises(tq.errors.InvalidArgumentError, match="TENSORQUAY_CACHE_SIZE"):
+    monkeypatch.setenv("TENSORQUAY_CACHE_CAPACITY", "lots")
+    with pytest.raises(tq.errors.InvalidArgumentError, match="TENSORQUAY_CACHE_CAPACITY"):
         tq.cache.settings()
 
 

@@ -116,7 +116,7 @@ def test_what_a_kill_leaves_on_disk_can_be_collected(name, options, mount, tmp_p
 
 
 def states_after_a_crash(mount, disk, name, since=None):
-    return {state_at(mount(survivor) + name) for survivor in disk.possible_crashes(since)}
+    return {state_at(mount(survivor) + name) for survivor in disk.possible_crashes(since=since)}
 
 
 @layouts

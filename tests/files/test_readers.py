@@ -66,3 +66,17 @@ def test_a_closed_reader_refuses_even_what_it_had_buffered(uri, name, size):
         file.readline()
     with pytest.raises(ValueError):
         apply(file, name, size)
+
+
+def test_a_plugins_own_descriptor_is_never_read_behind_its_back(mount, tmp_path):
+    class Archive(MemoryFileSystem):
+        def open_read(self, *arguments):
+            member = super().open_read(*arguments)
+            member.fileno = archive.fileno
+            return member
+
+    (tmp_path / "archive").write_bytes(b"one member, and then the others")
+    with tq.open(mount(Archive()) + "f", "wb") as member:
+        member.write(b"one member")
+    with open(tmp_path / "archive", "rb") as archive, tq.open(member.name, "rb") as file:
+        assert (file.read(), file.seek(0, io.SEEK_END)) == (b"one member", 10)

@@ -13,7 +13,8 @@ import pytest
 
 from tensorquay import errors, gfile
 from tensorquay.files.transfer import Transfer
-from tensorquay.filesystems import FileSystemWrapper, MemoryFileSystem
+from tensorquay.filesystems import MemoryFileSystem
+from tensorquay.filesystems.wrapper import FileSystemWrapper
 from tensorquay.testing import FaultyFileSystem
 
 TREE = {"a": b"1", "sub/b": b"22", "empty/": None}

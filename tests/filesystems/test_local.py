@@ -176,7 +176,7 @@ def test_a_killed_writer_leaves_the_old_file():
 def test_writes_follow_a_link_even_one_that_leads_nowhere_yet():
     os.mkdir("d")
     os.symlink("d/real", "link")
-    assert [(e.name, e.is_link) for e in fs.list_dir(".", "l")] == [("link", True)]
+    assert [(e.name, e.is_link) for e in fs.list_dir(".", prefix="l")] == [("link", True)]
     for data in (b"first", b"second"):
         write("link", data)
         assert os.path.islink("link") and read("d/real") == data

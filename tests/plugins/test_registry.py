@@ -28,7 +28,7 @@ def test_another_abi_is_refused_and_leaves_the_scheme_free(scheme):
 
 
 def test_another_api_warns_and_loads(mount):
-    with pytest.warns(tables.PluginVersionWarning, match="API version 3"):
+    with pytest.warns(RuntimeWarning, match="API version 3"):
         root = mount(plugin(api_version=3))
     assert tq.get_filesystem(root).is_directory(root)
 
@@ -45,7 +45,7 @@ def test_members_past_a_short_table_are_never_called(mount):
 
 
 def test_a_basic_operation_past_a_short_table_is_unimplemented(mount):
-    root = mount(plugin(struct_size=3 * 8))
+    root = mount(plugin(struct_size=2 * 8))
     with pytest.raises(errors.UnimplementedError):
         tq.get_filesystem(root).list_dir(root)
 
@@ -62,7 +62,7 @@ def test_a_longer_table_loads(mount, surplus):
         ({"struct_size": 0}, "has size 0"),
         ({"struct_size": "56"}, "has size '56'"),
         ({"struct_size": 28}, "ends inside the member 'list_dir'"),
-        ({"struct_size": 16}, "lacks the required member 'stat'"),
+        ({"struct_size": 8}, "lacks the required member 'stat'"),
         ({"open_read": FileSystem.open_read}, "lacks the required member 'open_read'"),
         ({"stat": None}, "lacks the required member 'stat'"),
     ],
@@ -88,7 +88,7 @@ def test_a_table_with_its_size_first_is_read_no_further(size, slots):
 
 def test_the_order_of_the_table_is_frozen():
     assert " ".join(OPERATIONS).startswith(
-        "open_read open_write stat list_dir delete_file create_dir delete_dir open_append "
+        "open_read stat open_write list_dir delete_file create_dir delete_dir open_append "
         "open_region canonical exists is_file is_directory create_dirs sync_dir list_tree glob "
         "delete_files delete_tree copy_file rename_file rename_dir list_staged discard_staged"
     )

@@ -16,7 +16,6 @@ from tensorquay.filesystems import (
     Entry,
     FileStat,
     FileSystem,
-    FileSystemWrapper,
     FsspecFileSystem,
     LocalFileSystem,
     MemoryFileSystem,
@@ -27,6 +26,7 @@ from tensorquay.filesystems import (
     uris,
 )
 from tensorquay.filesystems.caching import CachingFileSystem
+from tensorquay.filesystems.wrapper import FileSystemWrapper
 from tensorquay.testing import CHECKS, CrashableFileSystem, FaultyFileSystem, check_filesystem
 
 BY_NAME = {check.name: check for check in CHECKS}
@@ -91,7 +91,7 @@ class Minimal(FileSystem):
             return FileStat(is_directory=True)
         raise errors.NotFoundError(uri)
 
-    def list_dir(self, uri, prefix=""):
+    def list_dir(self, uri, *, prefix=""):
         self.expect(uri, is_directory=True)
         top = self.canonical(uri) + "/"
         below = [key.removeprefix(top) for key in list(self.keys) if key.startswith(top + prefix)]
@@ -352,8 +352,8 @@ class DeletesBlindly(Minimal):
 
 @caught_by("status.list_dir")
 class ListsNothingForMissing(Minimal):
-    def list_dir(self, uri, prefix=""):
-        return super().list_dir(uri, prefix) if self.exists(uri) else iter(())
+    def list_dir(self, uri, *, prefix=""):
+        return super().list_dir(uri, prefix=prefix) if self.exists(uri) else iter(())
 
 
 @caught_by("names.literal_when_reading")
@@ -396,7 +396,7 @@ class DeletesByPrefix(Minimal):
 
 @caught_by("tree.listing_by_prefix")
 class IgnoresThePrefix(Minimal):
-    def list_dir(self, uri, prefix=""):
+    def list_dir(self, uri, *, prefix=""):
         return super().list_dir(uri)
 
 

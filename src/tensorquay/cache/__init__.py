@@ -2,7 +2,7 @@
 
     tq.cache.configure(capacity="1GiB")
 
-``TENSORQUAY_CACHE_SIZE`` and ``TENSORQUAY_CACHE_BLOCK_SIZE`` give the sizes before that call.
+``TENSORQUAY_CACHE_CAPACITY`` and ``TENSORQUAY_CACHE_BLOCK_SIZE`` give the sizes before that call.
 """
 
 from tensorquay.cache.process import Settings, clear, configure, settings, used_bytes

@@ -12,7 +12,7 @@ from tensorquay.cache.expiring import ExpiringCache
 from tensorquay.text import parse_size
 
 _MAX_STATS = 4096  # about a megabyte
-_VARIABLES = {"capacity": "TENSORQUAY_CACHE_SIZE", "block_size": "TENSORQUAY_CACHE_BLOCK_SIZE"}
+_VARIABLES = {"capacity": "TENSORQUAY_CACHE_CAPACITY", "block_size": "TENSORQUAY_CACHE_BLOCK_SIZE"}
 
 
 @dataclass(frozen=True, kw_only=True)

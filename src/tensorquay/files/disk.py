@@ -7,8 +7,9 @@ import io
 import os
 import stat
 
-from tensorquay.filesystems import WriteOptions
+from tensorquay.filesystems import RandomAccessFile, WriteOptions
 from tensorquay.filesystems.local import LocalFileSystem, system
+from tensorquay.filesystems.local.reader import LocalReader
 from tensorquay.plugins.registry import get_filesystem
 
 
@@ -31,6 +32,11 @@ def open_stream(uri: str) -> io.FileIO | None:
         return None
     with system.reporting("read", uri):
         return io.FileIO(system.path_of(uri))
+
+
+def descriptor_of(file: RandomAccessFile) -> int | None:
+    """The descriptor of a file on disk. A plugin's `fileno` could be that of a whole archive."""
+    return file.fileno() if isinstance(file, LocalReader) else None
 
 
 def is_link(uri: str) -> bool:

@@ -39,16 +39,15 @@ class _Cursor(io.IOBase):
     It offers no `fileno`: a library that finds one reads behind the file object's back.
     """
 
-    __slots__ = ("_descriptor", "_position", "file")  # an io object's own attributes are slow
+    __slots__ = ("_descriptor", "_file", "_position")  # an io object's own attributes are slow
 
     mode = "rb"
 
     def __init__(self, file: RandomAccessFile, position: int = 0) -> None:
-        self.file = file
+        self._file = file
         self.name = file.uri
         self._position = position
-        # A file with a descriptor can be followed past the size that it was opened with.
-        self._descriptor: int | None = file.fileno() if hasattr(file, "fileno") else None
+        self._descriptor = disk.descriptor_of(file)  # follows it past the size that it had
 
     def readable(self) -> bool:
         return True
@@ -57,23 +56,23 @@ class _Cursor(io.IOBase):
         return True
 
     def tell(self) -> int:
-        return self.seek(0, os.SEEK_CUR) if self.file.closed else self._position
+        return self.seek(0, os.SEEK_CUR) if self._file.closed else self._position
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        if self.file.closed:
+        if self._file.closed:
             raise errors.ClosedError(f"cannot use {self.name}: the file is closed")
         position = operator.index(offset)
         if whence:
             if whence not in (os.SEEK_CUR, os.SEEK_END):
                 raise errors.InvalidArgumentError(f"cannot seek in {self.name}: whence={whence}")
-            position += self._position if whence == os.SEEK_CUR else self.size()
+            position += self._position if whence == os.SEEK_CUR else self._end()
         if position < 0:
             raise _BeforeStartError(f"cannot seek to byte {position} of {self.name}")
         self._position = position
         return position
 
     def readinto(self, buffer: Buffer, /) -> int:
-        count = self.file.read_into(self._position, buffer)
+        count = self._file.read_into(self._position, buffer)
         if not count and self._descriptor is not None:
             try:
                 count = os.preadv(self._descriptor, [byte_view(buffer)], self._position)
@@ -84,16 +83,15 @@ class _Cursor(io.IOBase):
 
     def close(self) -> None:
         super().close()
-        self.file.close()
+        self._file.close()
 
-    def size(self) -> int:
-        """The offset of the end, found without moving there."""
-        return self.file.size if self._descriptor is None else os.fstat(self._descriptor).st_size
+    def _end(self) -> int:
+        return self._file.size if self._descriptor is None else os.fstat(self._descriptor).st_size
 
 
 class _RawCursor(_Cursor, io.RawIOBase):
     def readall(self) -> bytes:
-        pieces = [filled_bytes(max(self.size() - self._position, 0), self._fill)]
+        pieces = [filled_bytes(max(self._end() - self._position, 0), self._fill)]
         while appended := self.read(_BUFFER):
             pieces.append(appended)
         return b"".join(pieces)
@@ -117,12 +115,8 @@ class BinaryReader(io.BufferedReader):
         self._buffer_size = buffer_size
         super().__init__(self._cursor, buffer_size)
 
-    def size(self) -> int:
-        """The offset of the end, found without moving there."""
-        return self._cursor.size()
-
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return type(self), (self._cursor.file, self._buffer_size, self.tell())
+        return type(self), (self._cursor._file, self._buffer_size, self.tell())
 
 
 class CachedReader(_Cursor, io.BufferedIOBase):
@@ -142,7 +136,7 @@ class CachedReader(_Cursor, io.BufferedIOBase):
     def read(self, size: int | None = -1, /) -> bytes:
         # A NumPy integer, as from a length prefix, would make the position overflow.
         if size is None or (size := operator.index(size)) < 0:
-            size = self.file.size
+            size = self._file.size
         with self._lock:
             if self._window:
                 start = self._position - self._window_at
@@ -150,7 +144,7 @@ class CachedReader(_Cursor, io.BufferedIOBase):
                     self._position += size
                     return self._window[start : start + size]
                 self._window = b""
-            data = self.file.read(self._position, size)
+            data = self._file.read(self._position, size)
             self._position += len(data)
             return data
 
@@ -167,7 +161,7 @@ class CachedReader(_Cursor, io.BufferedIOBase):
             return self._window[start:]
 
     def readline(self, size: int | None = -1, /) -> bytes:
-        left = self.file.size if size is None or size < 0 else operator.index(size)
+        left = self._file.size if size is None or size < 0 else operator.index(size)
         pieces = []
         with self._lock:
             while True:
@@ -187,14 +181,20 @@ class CachedReader(_Cursor, io.BufferedIOBase):
     def _slide(self) -> int:
         """Puts the window over the position, and returns where in it that is."""
         if not 0 <= self._position - self._window_at < len(self._window):
-            self._window, self._window_at = self.file.read(self._position, _BUFFER), self._position
+            self._window, self._window_at = self._file.read(self._position, _BUFFER), self._position
         return self._position - self._window_at
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return type(self), (self.file, self.tell())
+        return type(self), (self._file, self.tell())
 
 
 Reader = io.BufferedReader | CachedReader
+
+
+def end_of(reader: Reader) -> int | None:
+    """The offset of the end, found without moving there. A pipe or a device has none."""
+    cursor = reader if isinstance(reader, CachedReader) else reader.raw
+    return cursor._end() if isinstance(cursor, _Cursor) else None
 
 
 class TextReader(io.TextIOWrapper):

@@ -14,7 +14,6 @@ from tensorquay.filesystems.records import (
     StagedWrite,
     WriteOptions,
 )
-from tensorquay.filesystems.wrapper import FileSystemWrapper
 from tensorquay.lazy import lazy_exports
 
 if TYPE_CHECKING:
@@ -28,7 +27,6 @@ __all__ = [
     "Entry",
     "FileStat",
     "FileSystem",
-    "FileSystemWrapper",
     "FsspecFileSystem",
     "LocalFileSystem",
     "MemoryFileSystem",

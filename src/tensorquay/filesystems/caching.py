@@ -172,7 +172,7 @@ class _WatchedWriter(WritableFile):
     def __init__(self, inner: WritableFile, changed: Callable[[], None]) -> None:
         self._inner = inner
         self._changed = changed
-        super().__init__(inner.uri, inner.options, inner.tell() - inner.options.head)
+        super().__init__(inner.uri, inner.options, position=inner.tell() - inner.options.head)
 
     def _write(self, data: memoryview) -> None:
         self._inner.append(data)

@@ -25,8 +25,8 @@ from tensorquay.threads import parallel_map
 
 OPERATIONS = (
     "open_read",
-    "open_write",
     "stat",
+    "open_write",
     "list_dir",
     "delete_file",
     "create_dir",
@@ -84,15 +84,15 @@ class FileSystem:
         """Opens the present version of a file."""
         raise self._unimplemented("read", uri)
 
-    def open_write(self, uri: str, options: WriteOptions = WriteOptions()) -> WritableFile:
-        """Starts a file that will create or replace `uri` when it is closed."""
-        raise self._unimplemented("write", uri)
-
     def stat(self, uri: str) -> FileStat:
         """Describes a file or a directory."""
         raise self._unimplemented("stat", uri)
 
-    def list_dir(self, uri: str, prefix: str = "") -> Iterator[Entry]:
+    def open_write(self, uri: str, options: WriteOptions = WriteOptions()) -> WritableFile:
+        """Starts a file that will create or replace `uri` when it is closed."""
+        raise self._unimplemented("write", uri)
+
+    def list_dir(self, uri: str, *, prefix: str = "") -> Iterator[Entry]:
         """The children whose bare names start with `prefix`, in any order.
 
         A name is never empty and has no slash. Errors may come as late as the first `next`.

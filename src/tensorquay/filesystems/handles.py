@@ -176,14 +176,15 @@ class WritableFile(Publisher, abc.ABC):
 
     closed = True  # until __init__ has run, there is nothing to discard
 
-    def __init__(self, uri: str, options: WriteOptions | None = None, position: int = 0) -> None:
+    def __init__(self, uri: str, options: WriteOptions | None = None, *, position: int = 0) -> None:
         """`position` is the length of a file that is being appended to."""
         self.uri = uri
         self.options = options or WriteOptions()
-        self._position = position + self.options.head
-        self._head_pending = self.options.head > 0
-        self._failed = False
-        self._pid = os.getpid()
+        # Mangled, since a backend's writer may well have a `_position` of its own.
+        self.__position = position + self.options.head
+        self.__head_pending = self.options.head > 0
+        self.__failed = False
+        self.__pid = os.getpid()
         self.closed = False
 
     @abc.abstractmethod
@@ -215,49 +216,49 @@ class WritableFile(Publisher, abc.ABC):
     def append(self, data: Buffer) -> None:
         """Adds `data` at the end. The caller may reuse it afterwards."""
         view = byte_view(data)
-        self._run(self._write, view)
-        self._position += len(view)
+        self._or_abort(self._write, view)
+        self.__position += len(view)
 
     def lend(self, buffers: Sequence[memoryview]) -> None:
         """Adds flat byte `buffers` at the end. They must not change until the file is closed."""
-        self._run(self._lend, buffers)
-        self._position += sum(map(len, buffers))
+        self._or_abort(self._lend, buffers)
+        self.__position += sum(map(len, buffers))
 
     def write_head(self, data: Buffer) -> None:
         """Supplies the bytes that `WriteOptions.head` reserved, once, before `close`."""
         view = byte_view(data)
-        if not self._head_pending or len(view) != self.options.head:
+        if not self.__head_pending or len(view) != self.options.head:
             raise errors.InvalidArgumentError(
                 f"cannot write a head of {len(view)} bytes to {self.uri}: "
-                f"{self.options.head if self._head_pending else 0} are reserved"
+                f"{self.options.head if self.__head_pending else 0} are reserved"
             )
-        self._run(self._write_head, view)
-        self._head_pending = False
+        self._or_abort(self._write_head, view)
+        self.__head_pending = False
 
     def tell(self) -> int:
         """The length of the file so far, a reserved head included."""
-        return self._position
+        return self.__position
 
     def flush(self) -> None:
         """Makes appended bytes visible in append mode. It never publishes a new file."""
-        self._run(self._flush)
+        self._or_abort(self._flush)
 
     def sync(self) -> None:
         """As `flush`, and waits until the backend has the bytes on stable storage, if it can."""
-        self._run(self._sync)
+        self._or_abort(self._sync)
 
     def close(self) -> None:
         """Publishes the file. Closing again, or after `abort`, does nothing.
 
         After a failed call it raises, since the caller may believe that the file was written.
         """
-        if self._failed:
-            self._failed = False
+        if self.__failed:
+            self.__failed = False
             raise errors.AbortedError(f"{self.uri} was not written: an earlier write failed")
-        if self.closed or self._pid != os.getpid():
+        if self.closed or self.__pid != os.getpid():
             return
         try:
-            if self._head_pending:
+            if self.__head_pending:
                 raise errors.FailedPreconditionError(
                     f"{self.uri} was not written: its reserved head was never supplied"
                 )
@@ -269,17 +270,17 @@ class WritableFile(Publisher, abc.ABC):
 
     def abort(self) -> None:
         """Gives up the write. It does not raise: what it cannot remove is a `StagedWrite`."""
-        self._failed = False
+        self.__failed = False
         if not self.closed:
             self.closed = True
-            if self._pid == os.getpid():
+            if self.__pid == os.getpid():
                 with contextlib.suppress(Exception):
                     self._discard()
 
-    def _run(self, hook: Callable[..., None], *args: object) -> None:
+    def _or_abort(self, hook: Callable[..., None], *args: object) -> None:
         if self.closed:
             raise errors.ClosedError(f"cannot write {self.uri}: the file is closed")
-        if self._pid != os.getpid():
+        if self.__pid != os.getpid():
             raise errors.FailedPreconditionError(
                 f"cannot write {self.uri}: it was opened by the parent of this process"
             )
@@ -287,7 +288,7 @@ class WritableFile(Publisher, abc.ABC):
             hook(*args)
         except BaseException:
             self.abort()
-            self._failed = True
+            self.__failed = True
             raise
 
     def __del__(self) -> None:

@@ -81,7 +81,7 @@ class MemoryFileSystem(FileSystem):
     def stat(self, uri: str) -> FileStat:
         return _describe(self._node(uri, "stat"))
 
-    def list_dir(self, uri: str, prefix: str = "") -> Iterator[Entry]:
+    def list_dir(self, uri: str, *, prefix: str = "") -> Iterator[Entry]:
         with self._lock:
             children = list(self._directory(uri, "list").children.items())
         return (Entry(name, _describe(node)) for name, node in children if name.startswith(prefix))

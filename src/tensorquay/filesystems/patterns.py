@@ -15,7 +15,7 @@ _CLASS_MEMBER = re.compile(r"\\?(.)(?:-\\?(.))?", re.DOTALL)
 
 def expand(
     pattern: str,
-    list_dir: Callable[[str, str], Iterator[Entry]],
+    list_dir: Callable[..., Iterator[Entry]],
     stat: Callable[[str], FileStat | None],
 ) -> list[str]:
     """The sorted URIs that match. Only components with a wildcard cost a listing."""
@@ -44,13 +44,13 @@ def expand(
 
 
 def _children(
-    list_dir: Callable[[str, str], Iterator[Entry]],
+    list_dir: Callable[..., Iterator[Entry]],
     stat: Callable[[str], FileStat | None],
     directory: str,
     prefix: str,
 ) -> list[Entry]:
     try:
-        return list(list_dir(directory, prefix))
+        return list(list_dir(directory, prefix=prefix))
     except (errors.NotFoundError, errors.NotDirectoryError):
         return []
     except errors.FailedPreconditionError:  # a file, or a real failure

@@ -5,7 +5,7 @@ Options travel as records, so that a new option never changes a plugin's method 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +68,7 @@ class FileStat:
 
     size: int = 0
     mtime_ns: int = 0
+    _: KW_ONLY
     is_directory: bool = False
 
 
@@ -77,6 +78,7 @@ class Entry:
 
     name: str
     stat: FileStat
+    _: KW_ONLY
     is_link: bool = False
     """A symbolic link. `stat` describes its target; recursive operations do not enter it."""
 
@@ -87,4 +89,6 @@ class StagedWrite:
 
     uri: str
     mtime_ns: int
+    _: KW_ONLY
     upload_id: str | None = None
+    """The backend's own name for an open upload, for its `discard_staged`."""

@@ -11,7 +11,8 @@ from tensorquay.filesystems.contract import OPERATIONS, FileSystem
 class FileSystemWrapper(FileSystem):
     """Passes every operation to `inner`, so that the backend's own overrides stay in use.
 
-    Override single operations, or `_forward` to see them all.
+    Override `_forward` to see them all. An override of one sees only direct calls: `inner` derives
+    its `copy_file`, say, from its own `open_write`. That trap is why this class is not public.
     """
 
     def __init__(self, inner: FileSystem) -> None:

@@ -6,17 +6,17 @@ import io
 from collections.abc import Callable
 from typing import Any
 
-from tensorquay.files.readers import BinaryReader
+from tensorquay.files.readers import BinaryReader, end_of
 from tensorquay.filesystems import WritableFile
 from tensorquay.filesystems.handles import Buffer, byte_view
 
 
 class SizedReader(BinaryReader):
-    """In fsspec, `size` is an attribute."""
+    """fsspec's users ask a file for its `size`."""
 
     @property
-    def size(self) -> int:  # type: ignore[override]
-        return super().size()
+    def size(self) -> int | None:
+        return end_of(self)
 
 
 class Compressor(WritableFile):

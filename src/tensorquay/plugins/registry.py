@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorquay import errors
-from tensorquay.filesystems import FileSystem, FileSystemWrapper, uris
+from tensorquay.filesystems import FileSystem, uris
 from tensorquay.filesystems.contract import OPERATIONS
+from tensorquay.filesystems.wrapper import FileSystemWrapper
 from tensorquay.plugins import discovery, tables
 
 Factory = Callable[[], FileSystem]

@@ -18,10 +18,6 @@ SLOT_SIZE = 8
 _Member = TypeVar("_Member")
 
 
-class PluginVersionWarning(UserWarning):
-    """A plugin was written for another API version. It is loaded all the same."""
-
-
 @dataclass(frozen=True)
 class TableSpec:
     """A table as this host knows it."""
@@ -74,7 +70,7 @@ def validate(spec: TableSpec, table: Table[_Member] | None, plugin: str) -> dict
         warnings.warn(
             f"{plugin} has API version {table.api} in its {spec.name} table, "
             f"and this host has {spec.api}",
-            PluginVersionWarning,
+            RuntimeWarning,
             stacklevel=2,
         )
     return supplied

@@ -117,7 +117,7 @@ class CrashableFileSystem(FileSystem):
         """The present point in time, for `possible_crashes`. A crash starts time afresh."""
         return len(self._journal)
 
-    def crash(self, keep: Collection[int] = ()) -> None:
+    def crash(self, *, keep: Collection[int] = ()) -> None:
         """Loses power and restarts. Open files die.
 
         Of the changes in `unsynced`, only those at the indices in `keep` survive.
@@ -128,7 +128,7 @@ class CrashableFileSystem(FileSystem):
             self._boot(self._replay(self.moment, lost))
 
     def possible_crashes(
-        self, since: int | None = None, *, limit: int = 256
+        self, *, since: int | None = None, limit: int = 256
     ) -> Iterator[CrashableFileSystem]:
         """Each distinct disk that a crash could leave now, or at any point from `since` on.
 
@@ -169,7 +169,7 @@ class CrashableFileSystem(FileSystem):
         with self._lock:
             return self._describe(self._find(uri, "stat"))
 
-    def list_dir(self, uri: str, prefix: str = "") -> Iterator[Entry]:
+    def list_dir(self, uri: str, *, prefix: str = "") -> Iterator[Entry]:
         with self._lock:
             children = self._children(self._find(uri, "list", is_directory=True)).items()
             return iter([Entry(n, self._describe(i)) for n, i in children if n.startswith(prefix)])
@@ -252,7 +252,7 @@ class CrashableFileSystem(FileSystem):
         return self._disk.directories.get(directory, {})
 
     def _describe(self, inode: _Inode) -> FileStat:
-        return FileStat(len(self._disk.files.get(inode, b"")), 0, inode.is_directory)
+        return FileStat(len(self._disk.files.get(inode, b"")), 0, is_directory=inode.is_directory)
 
     def _slot(self, uri: str, operation: str) -> tuple[_Inode, str]:
         """The directory that holds, or would hold, `uri`, and its name there."""
@@ -329,7 +329,7 @@ class _Writer(WritableFile):
         self._appending = options is None
         self._unflushed = bytearray(options.head if options else 0)
         self._flushed = 0
-        super().__init__(uri, options, owner._describe(inode).size)
+        super().__init__(uri, options, position=owner._describe(inode).size)
 
     def _write(self, data: memoryview) -> None:
         self._owner._check_power(self._boot_id, self.uri)

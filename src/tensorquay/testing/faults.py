@@ -9,14 +9,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tensorquay import errors
-from tensorquay.filesystems import (
-    FileSystem,
-    FileSystemWrapper,
-    RandomAccessFile,
-    StagedWrite,
-    WritableFile,
-)
+from tensorquay.filesystems import FileSystem, RandomAccessFile, StagedWrite, WritableFile
 from tensorquay.filesystems.contract import BASIC_OPERATIONS
+from tensorquay.filesystems.wrapper import FileSystemWrapper
 
 _Result = TypeVar("_Result")
 
@@ -193,7 +188,7 @@ class _Writer(WritableFile):
     def __init__(self, owner: FaultyFileSystem, inner: WritableFile) -> None:
         self._owner = owner
         self._inner = inner
-        super().__init__(inner.uri, inner.options, inner.tell() - inner.options.head)
+        super().__init__(inner.uri, inner.options, position=inner.tell() - inner.options.head)
 
     def _call(
         self, operation: str, act: Callable[[], None], offset: int = 0, size: int = 0

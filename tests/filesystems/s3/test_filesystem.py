@@ -101,7 +101,7 @@ def test_the_prefix_of_a_glob_goes_to_the_server(s3):
         s3.put(key)
     assert s3.fs.glob(s3 / "d/pre*") == [s3 / "d/pre1", s3 / "d/pre2"]
     assert [request.query["prefix"] for request in s3.proxy.requests] == ["d/pre"]
-    assert list(s3.fs.list_dir(s3 / "d", "nothing")) == []
+    assert list(s3.fs.list_dir(s3 / "d", prefix="nothing")) == []
     assert s3.fs.glob(s3 / "d/\udc80*") == s3.fs.glob(s3 / f"d/{'x' * 2000}*") == []
 
 

@@ -5,7 +5,6 @@ import pytest
 import tensorquay as tq
 from tensorquay import errors
 from tensorquay.plugins import registry
-from tensorquay.plugins.tables import PluginVersionWarning
 
 TABLES = ["filesystem", "random_access_file", "writable_file", "read_only_memory_region"]
 
@@ -87,7 +86,7 @@ def test_the_versions_of_an_absent_table_do_not_matter(probe):
 
 @pytest.mark.parametrize("table", range(4))
 def test_another_api_version_warns_and_loads(probe, table):
-    with pytest.warns(PluginVersionWarning, match=f"API version 3 in its {TABLES[table]} table"):
+    with pytest.warns(RuntimeWarning, match=f"API version 3 in its {TABLES[table]} table"):
         assert probe.load(f"api {table} 3").is_directory(probe.root)
 
 

@@ -13,7 +13,7 @@ from typing import Any, Self
 from tensorquay import errors
 from tensorquay.files.gfile.operations import Path, locate
 from tensorquay.files.gfile.output import Draft, Stream
-from tensorquay.files.readers import BinaryReader, CachedReader, Reader, open_reader
+from tensorquay.files.readers import Reader, end_of, open_reader
 from tensorquay.filesystems.handles import Buffer, Publisher, byte_view
 from tensorquay.plugins.registry import get_filesystem
 
@@ -190,9 +190,9 @@ class GFile(Publisher):
 
     def _remaining(self) -> int:
         file = self._reader()
-        if not isinstance(file, BinaryReader | CachedReader):
+        if (end := end_of(file)) is None:
             raise errors.FailedPreconditionError(f"cannot seek in {file.name}: it is a stream")
-        return max(file.size() - file.tell(), 0)
+        return max(end - file.tell(), 0)
 
     def _note_end(self) -> None:
         if self._kind == "r+" and not self._remaining():

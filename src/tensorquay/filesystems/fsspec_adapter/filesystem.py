@@ -64,7 +64,7 @@ class FsspecFileSystem(FileSystem):
             return web.stat(self._connections, uri)
         return _describe(self._info("stat", uri))
 
-    def list_dir(self, uri: str, prefix: str = "") -> Iterator[Entry]:
+    def list_dir(self, uri: str, *, prefix: str = "") -> Iterator[Entry]:
         self._refuse_on_the_web("list", uri)
         with self._connections.using("list", uri) as (backend, path):
             backend.invalidate_cache()
@@ -74,7 +74,7 @@ class FsspecFileSystem(FileSystem):
             # A file lists as itself, and so does a directory's marker.
             if info["name"].strip("/") != path.strip("/"):
                 name = info["name"].rstrip("/").rpartition("/")[2]
-                entries.setdefault(name, Entry(name, _describe(info), _is_link(info)))
+                entries.setdefault(name, Entry(name, _describe(info), is_link=_is_link(info)))
         if not entries and not self.stat(uri).is_directory:
             raise errors.NotDirectoryError(f"cannot list {uri}: it is not a directory")
         return (entry for name, entry in entries.items() if name and name.startswith(prefix))
@@ -256,7 +256,7 @@ class _Writer(WritableFile):
         # The memory backend publishes a file as it is opened, unless it gets all of it at once.
         self._spool = Spool(spill=filesystem._connections.protocol != "memory")
         super().__init__(uri, options)
-        self._run(self._write, memoryview(bytes(options.head)))
+        self._or_abort(self._write, memoryview(bytes(options.head)))
 
     def _write(self, data: memoryview) -> None:
         with reporting("spool, in the temporary directory,", self.uri):

@@ -56,7 +56,7 @@ class LocalFileSystem(FileSystem):
         with reporting("stat", uri):
             return _describe(os.stat(path_of(uri)))
 
-    def list_dir(self, uri: str, prefix: str = "") -> Iterator[Entry]:
+    def list_dir(self, uri: str, *, prefix: str = "") -> Iterator[Entry]:
         with reporting("list", uri), os.scandir(path_of(uri)) as children:
             for child in children:
                 if not child.name.startswith(prefix):
@@ -68,7 +68,7 @@ class LocalFileSystem(FileSystem):
                         status = child.stat(follow_symlinks=False)  # a link that leads nowhere
                     except FileNotFoundError:
                         continue  # deleted while we were listing
-                yield Entry(child.name, _describe(status), child.is_symlink())
+                yield Entry(child.name, _describe(status), is_link=child.is_symlink())
 
     def delete_file(self, uri: str) -> None:
         with reporting("delete", uri):
@@ -140,7 +140,8 @@ class _Mover(LocalFileSystem):
 
 def _describe(status: os.stat_result) -> FileStat:
     is_directory = stat.S_ISDIR(status.st_mode)
-    return FileStat(0 if is_directory else status.st_size, status.st_mtime_ns, is_directory)
+    size = 0 if is_directory else status.st_size
+    return FileStat(size, status.st_mtime_ns, is_directory=is_directory)
 
 
 def _refuse_directory(uri: str, operation: str) -> None:

@@ -111,7 +111,7 @@ class _StagedWriter(_DescriptorWriter):
             descriptor = os.open(self._staging, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         self._descriptor = descriptor
         super().__init__(uri, options)
-        self._run(self._prepare, existing)
+        self._or_abort(self._prepare, existing)
 
     def _prepare(self, existing: os.stat_result | None) -> None:
         if existing:

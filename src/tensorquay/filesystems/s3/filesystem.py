@@ -160,7 +160,7 @@ class S3FileSystem(FileSystem):
             return False
         return lookup.head(self._client(), Location.parse(uri), "stat") is not None
 
-    def list_dir(self, uri: str, prefix: str = "") -> Iterator[Entry]:
+    def list_dir(self, uri: str, *, prefix: str = "") -> Iterator[Entry]:
         if not uris.split(uri)[1]:
             return lookup.buckets(self._client(), uri, prefix)
         return lookup.children(self._client(), Location.parse(uri), prefix)

@@ -29,7 +29,8 @@ def open_uploads(client: Client, directory: Location) -> Iterator[StagedWrite]:
     for upload in uploads:
         if upload["Key"].startswith(directory.prefix):
             begun = lookup.nanoseconds(upload.get("Initiated"))
-            yield StagedWrite(directory.with_key(upload["Key"]).uri, begun, upload["UploadId"])
+            uri = directory.with_key(upload["Key"]).uri
+            yield StagedWrite(uri, begun, upload_id=upload["UploadId"])
 
 
 def _list(client: Client, directory: Location, prefix: str) -> tuple[list[Reply], bool]:

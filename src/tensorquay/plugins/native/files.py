@@ -124,8 +124,8 @@ class Output:
 
 
 class _Writer(WritableFile):
-    def __init__(self, uri: str, options: WriteOptions | None = None, position: int = 0) -> None:
-        super().__init__(uri, options, position)
+    def __init__(self, uri: str, options: WriteOptions | None = None, *, position: int = 0) -> None:
+        super().__init__(uri, options, position=position)
         _writers.add(self)
         exiting.at_exit(exiting.Stage.WRITERS, _abort_writers)
 

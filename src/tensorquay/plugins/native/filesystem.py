@@ -61,7 +61,7 @@ class NativeFileSystem(FileSystem):
     def stat(self, uri: str) -> FileStat:
         return self._stat(uri, "stat")
 
-    def list_dir(self, uri: str, prefix: str = "") -> Iterator[Entry]:
+    def list_dir(self, uri: str, *, prefix: str = "") -> Iterator[Entry]:
         def describe(name: str) -> Entry | None:
             stat = self._stat_or_none(uris.join(uri, name))  # None if deleted since the listing
             return Entry(name, stat) if stat else None

@@ -66,7 +66,7 @@ class Store:
         size = 0 if found.is_directory else found.length
         if size < 0:
             raise errors.InternalError(f"cannot {operation} {uri}: the plugin gave size {size}")
-        return FileStat(size, found.mtime_nsec, found.is_directory)
+        return FileStat(size, found.mtime_nsec, is_directory=found.is_directory)
 
     def children(self, uri: str, operation: str) -> list[str]:
         """Bare names, each once. Some plugins end a directory's name with a slash."""

@@ -34,7 +34,7 @@ def listing_by_prefix(box: Sandbox) -> None:
     for name in ("pre", "prefix/f", "a-pre", "p*"):
         box.put(name)
     for prefix, expected in {"pre": ["pre", "prefix"], "p*": ["p*"], "none": []}.items():
-        found = sorted(entry.name for entry in box.fs.list_dir(box.root, prefix))
+        found = sorted(entry.name for entry in box.fs.list_dir(box.root, prefix=prefix))
         equal(found, expected, f"the children that start with {prefix!r}")
 
 
