@@ -22,6 +22,8 @@ class Result:
     faster: float | None = None
     within: float | None = None
     either: bool = False
+    headline: str | None = None
+    """What the README calls the job, for the few rows that stand there."""
 
     @property
     def speedup(self):
