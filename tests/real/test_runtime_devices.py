@@ -1,5 +1,7 @@
 """The runtime on torch, on JAX and through XLA, held to its NumPy kernels."""
 
+import json
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -20,7 +22,7 @@ def test_every_primitive_agrees_with_numpy(where, name, arrays, attrs):
 
     expected = fn(*map(runtime.tensor, arrays)).numpy()
     if where == "xla":
-        got = runtime.function(fn, jit=True)(*arrays)
+        got = runtime.function(fn, engine="xla")(*arrays)
     else:
         got = fn(*(runtime.tensor(array, device=where) for array in arrays))
         assert got.device.endswith(f"/device:{where}:0")
@@ -46,12 +48,13 @@ def test_bfloat16_crosses_both_ways(device):
         assert (total.dtype.name, float(total)) == ("bfloat16", 500)
 
 
-def test_the_jit_switch_compiles_with_xla_and_keeps_narrowing_casts():
+def test_the_jit_switch_compiles_with_xla_and_keeps_narrowing_casts(mem_root):
     x = np.linspace(0, 1, 100, dtype=np.float32)
     fn = runtime.function(lambda x: x.astype("bfloat16").astype("float32") - x)
-    with runtime.run_options(jit=True, trace=True) as options:
+    with runtime.run_options(jit=True, trace=f"{mem_root}/trace.json"):
         compiled = fn(x)
-    assert [event["name"] for event in options.timeline.events] == ["xla"]
+    with tq.open(f"{mem_root}/trace.json") as file:
+        assert [event["name"] for event in json.load(file)["traceEvents"]] == ["xla"]
     assert compiled.tolist() == fn(x).tolist() != [0] * 100
 
 

@@ -1,3 +1,4 @@
+import json
 import threading
 
 import numpy as np
@@ -24,10 +25,10 @@ class Boxes(runtime.CustomDevice):
         return value[0]
 
     def execute(self, call, inputs):
-        self.calls.append(call.name)
-        if call.attributes:
-            raise errors.UnimplementedError(f"no {call.name} here")
-        return [getattr(np, call.name)(*(box[0] for box in inputs))]
+        self.calls.append(call.op)
+        if call.attrs:
+            raise errors.UnimplementedError(f"no {call.op} here")
+        return [getattr(np, call.op)(*(box[0] for box in inputs))]
 
     def delete(self):
         self.deleted += 1
@@ -58,7 +59,7 @@ def test_a_closed_context_releases_what_it_owns_and_its_tensors_say_so():
         with pytest.raises(errors.NotFoundError):
             context.queue("other")
     context.close()
-    assert (device.deleted, queue.closed, Context.current().closed) == (1, True, False)
+    assert (device.deleted, list(queue), Context.current().devices()[0]) == (1, [], CPU)
     for use in (x.numpy, lambda: x + 1, context.devices, lambda: context.queue("work")):
         with pytest.raises(errors.ClosedError, match="context is closed"):
             use()
@@ -66,7 +67,7 @@ def test_a_closed_context_releases_what_it_owns_and_its_tensors_say_so():
 
 def test_a_partial_name_stays_partial_until_placement_picks_a_device(context, boxes):
     assert context.devices()[:2] == [CPU, MINE]
-    operation = Operation("negative", "mine").add_input(1.0)
+    operation = Operation("negative", device="mine").add_input(1.0)
     assert operation.device == "/device:MINE:*"
     assert operation.execute().device == operation.device == MINE
     with pytest.raises(errors.NotFoundError, match="no device matches /device:CPU:3"):
@@ -202,9 +203,9 @@ def test_known_shapes_let_a_parallel_operation_return_before_it_runs():
         x = device.pack([[1.0], [2.0]])
         context.executor.submit(gate.wait)
         y = x + x
-        seen = y.shape, context.executor.pending
+        seen = y.shape, "pending" in repr(y)
         gate.set()
-        assert seen == ((1,), 2)
+        assert seen == ((1,), True)
         assert [part.item() for part in device.unpack(y)] == [2, 4]
 
 
@@ -220,3 +221,54 @@ def test_devices_started_with_one_step_id_meet_and_fail_together(context):
     left.start_execute("power", [2, left.pack([1, -1])], step_id=8)
     with pytest.raises(errors.InvalidArgumentError, match="power failed"):
         ParallelDevice.join_all([right, left])
+
+
+def test_a_lane_runs_in_the_devices_context_and_under_the_callers_options(boxes, mem_root):
+    def operation(lane):
+        places[lane.index] = (made := runtime.tensor(1.0) + 1).device
+        return made
+
+    device, places = ParallelDevice(["CPU", "MINE"]), {}
+    with runtime.run_options(trace=f"{mem_root}/trace.json"):
+        device.start_execute(operation)
+        with Executor() as elsewhere:
+            assert elsewhere.submit(device.join).result().device == device.name
+    assert places == {0: CPU, 1: MINE}
+    with tq.open(f"{mem_root}/trace.json") as file:
+        assert [event["name"] for event in json.load(file)["traceEvents"]].count("add") == 2
+
+
+def test_closing_a_context_stops_lanes_that_were_never_joined_before_their_devices_go():
+    def operation(lane):
+        started.wait()
+        try:
+            lane.receive("never", timeout=30)
+        except errors.CancelledError:
+            deleted_by_then.append(component.deleted)
+
+    started, deleted_by_then = threading.Barrier(2), []
+    with Context():
+        runtime.register_device(MINE, component := Boxes())
+        device = ParallelDevice(["MINE"])
+        device.start_execute(operation)
+        started.wait()
+    assert (deleted_by_then, component.deleted) == ([0], 1)
+    with pytest.raises(errors.ClosedError):
+        device.start_execute(operation)
+
+
+def test_a_device_outlives_the_operations_on_an_executor_that_a_thread_chose():
+    class Ordered(Boxes):
+        def delete(self):
+            self.calls.append("delete")
+
+    with Executor() as mine:
+        with Context() as context:
+            context.register_device(MINE, device := Ordered())
+            context.executor = mine
+            mine.submit(list, context.create_queue("gate"))  # until the context starts to close
+            x = runtime.tensor(1.0, device="MINE")
+            for _ in range(300):
+                x = -x
+        assert mine.submit(int, "3").result() == 3
+    assert device.calls == ["negative"] * 300 + ["delete"]

@@ -23,7 +23,7 @@ def gate():
 @pytest.mark.parametrize("asynchronous", [False, True])
 def test_jobs_run_in_order(asynchronous):
     ran = []
-    with Executor(asynchronous) as executor:
+    with Executor(asynchronous=asynchronous) as executor:
         for number in range(100):
             executor.submit(ran.append, number)
         executor.wait()
@@ -72,18 +72,12 @@ def test_waiting_has_a_deadline_and_cancel_spares_the_running_job(gate):
         running, queued = executor.submit(gate.wait), executor.submit(fail)
         for wait in (executor.wait, running.result):
             with pytest.raises(errors.DeadlineExceededError):
-                wait(0)
+                wait(timeout=0)
         executor.cancel()
         gate.set()
         assert running.result() is True
         with pytest.raises(errors.CancelledError):
             queued.result()
-
-
-def test_max_pending_holds_the_submitter_back():
-    with Executor(max_pending=2) as executor:
-        depths = [executor.submit(lambda: executor.pending) for _ in range(200)]
-    assert max(depth.result() for depth in depths) <= 2
 
 
 def test_a_job_that_waits_for_its_own_executor_fails_rather_than_hangs():
@@ -108,7 +102,7 @@ def test_a_forked_child_does_not_run_or_wait_for_its_parents_jobs(gate):
         parents = executor.submit(gate.wait)
         if (child := os.fork()) == 0:
             try:
-                os._exit(executor.submit(int, 7 * parents.done()).result(10))
+                os._exit(executor.submit(int, 7 * parents.done()).result(timeout=10))
             finally:
                 os._exit(1)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

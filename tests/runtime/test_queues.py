@@ -25,14 +25,16 @@ def test_dequeue_blocks_when_empty_and_enqueue_when_full():
 
 
 def test_the_bound_in_bytes_counts_nested_arrays_and_admits_one_oversized_item():
-    queue = FIFOQueue(max_bytes=100)
+    queue = FIFOQueue(max_bytes="100 B")
     queue.enqueue({"x": np.zeros(10), "y": (b"1234",)})
-    assert queue.nbytes == 84
     with pytest.raises(errors.DeadlineExceededError):
         queue.enqueue("anything", size=17, timeout=0)
+    queue.enqueue("anything", size=16, timeout=0)
+    queue.dequeue()
     queue.dequeue()
     queue.enqueue(np.zeros(1000), timeout=0)
-    assert not queue.has_room()
+    with pytest.raises(errors.DeadlineExceededError):
+        queue.enqueue("nothing", size=0, timeout=0)
 
 
 def test_close_wakes_both_ends_and_lets_the_rest_drain():

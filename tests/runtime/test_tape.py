@@ -59,10 +59,8 @@ def test_the_backward_pass_runs_only_what_leads_to_a_target_and_frees_as_it_goes
         delete = staticmethod(lambda: None)
 
         def execute(self, call, inputs):
-            calls.append((call.name, sum(each() is not None for each in results)))
-            return runtime.Node.make(call.name, *map(runtime.Node.constant, inputs)).primitive.run(
-                inputs, {}
-            )
+            calls.append((call.op, sum(each() is not None for each in results)))
+            return getattr(np, call.op)(*inputs)
 
     calls, results = [], []
     with runtime.Context() as context:

@@ -157,7 +157,8 @@ def plugin(optimize=lambda graph: graph, passes=None, **members):
 
 
 def labelled(x):
-    ops.identity(abs(x), "probe")
+    ops.identity(abs(x), label="probe")
+    ops.identity(x * x, label="probe")
     return -(x + 1)
 
 
@@ -177,6 +178,11 @@ def relabel(node):
     return Node.make("identity", *node.inputs, label="new") if node.op == "identity" else node
 
 
+def edited(graph, node):
+    node.shape = (3,)
+    return graph
+
+
 @pytest.mark.parametrize(
     ("optimize", "message"),
     [
@@ -185,6 +191,10 @@ def relabel(node):
         (lambda g: dataclasses.replace(g, fetches={"out0": Node.constant(X[:1])}), "changed the f"),
         (lambda g: dataclasses.replace(g, preserved=()), "preserved node identity"),
         (lambda g: g.rewrite(relabel), "preserved node identity"),
+        (lambda g: dataclasses.replace(g, preserved=g.preserved[1:]), "preserved node identity"),
+        (lambda g: edited(g, g.feeds[0]), "changed the feeds"),
+        (lambda g: edited(g, g.fetches["out0"]), "changed the fetch"),
+        (lambda g: edited(g, g.preserved[0]), "preserved node identity"),
         (lambda g: None, "not a Graph"),
     ],
 )

@@ -29,6 +29,7 @@ from tensorquay.progress import progress_bar
 from tensorquay.runtime.context import Context
 from tensorquay.runtime.dispatch import node_of
 from tensorquay.runtime.graph import Node
+from tensorquay.runtime.options import current as current_options
 from tensorquay.runtime.options import run_options
 from tensorquay.runtime.recording import Trace, tracing
 from tensorquay.runtime.streaming import explanation, planning
@@ -92,10 +93,11 @@ def transform(
     meeting = dividing.convene(collective, output, timeout)
     with (
         meeting or contextlib.nullcontext(),
-        run_options(trace=trace) as run,
+        run_options(trace=trace),
         _opened(inputs, verify) as opened,
     ):
-        with span(run.timeline, "trace, optimize and plan", "plan"):
+        timeline = current_options().timeline
+        with span(timeline, "trace, optimize and plan", "plan"):
             results = trace_results(fn, opened, budget.total)
             sizes = results.sizes
             names = (
@@ -103,8 +105,8 @@ def transform(
             )
             nodes = {name: results.nodes[name] for name in names if name in results.nodes}
             plan = planning.plan(nodes, budget.engine)
-        with contextlib.closing(Pipeline(plan, run.timeline)) as pipeline:
-            contents = _contents(results, opened, pipeline, run.timeline)
+        with contextlib.closing(Pipeline(plan, timeline)) as pipeline:
+            contents = _contents(results, opened, pipeline, timeline)
             if metadata is not None:
                 contents = replace(contents, metadata=metadata)
             if flat:
@@ -238,7 +240,7 @@ def trace_results(fn: Function, opened: list[OpenCheckpoint], budget: int) -> Re
                 nodes[name] = node_of(value)
             else:
                 arrays[name] = _outgoing(name, value)
-    graph = Context.current().optimize(trace.graph((), nodes))
+    graph = Context.current()._optimize(trace.graph((), nodes))
     return Results(list(returned), graph.fetches, arrays)
 
 

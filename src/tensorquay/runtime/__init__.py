@@ -9,7 +9,7 @@ from tensorquay.lazy import lazy_exports
 if TYPE_CHECKING:
     from tensorquay.runtime import ops
     from tensorquay.runtime.context import Context, register_device, register_optimizer
-    from tensorquay.runtime.devices.contract import CustomDevice
+    from tensorquay.runtime.devices.contract import Call, CustomDevice
     from tensorquay.runtime.executor import Executor
     from tensorquay.runtime.graph import Graph, Node
     from tensorquay.runtime.operations import Operation
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tensorquay.runtime.tracing import function
 
 __all__ = [
+    "Call",
     "Context",
     "CustomDevice",
     "Executor",
@@ -44,6 +45,7 @@ __all__ = [
 if not TYPE_CHECKING:
     __getattr__, __dir__ = lazy_exports(
         __name__,
+        Call="devices.contract",
         Context="context",
         CustomDevice="devices.contract",
         Executor="executor",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -37,9 +38,10 @@ class Context:
     """
 
     def __init__(self, *, asynchronous: bool = False) -> None:
-        self.closed = False
-        self.optimizers: tuple[optimizer.Registered, ...] = ()
-        self._executor = Executor(asynchronous)
+        self._closed = False
+        self._optimizers: tuple[optimizer.Registered, ...] = ()
+        self._executor = Executor(asynchronous=asynchronous)
+        self._borrowed: weakref.WeakSet[Executor] = weakref.WeakSet()  # those that threads chose
         self._thread = _PerThread()
         self._devices = {CPU.name: CPU}
         self._queues: dict[str, FIFOQueue[Any]] = {}
@@ -50,8 +52,8 @@ class Context:
         """This thread's innermost context, or the default one."""
         return _entered.stack[-1] if _entered.stack else DEFAULT
 
-    def require_open(self) -> None:
-        if self.closed:
+    def _require_open(self) -> None:
+        if self._closed:
             raise errors.ClosedError(
                 "the context is closed, and its tensors with it; "
                 "call .numpy() on what you need before it closes"
@@ -64,11 +66,16 @@ class Context:
 
     @executor.setter
     def executor(self, executor: Executor | None) -> None:
+        if not isinstance(executor, Executor | None):
+            raise errors.InvalidTypeError(f"expected an Executor or None, not {executor!r:.80}")
         self._thread.executor = executor
+        if executor and executor.asynchronous:
+            with self._lock:
+                self._borrowed.add(executor)
 
     def devices(self) -> list[str]:
         """The names of all devices, those that start on first use included. The CPU is first."""
-        self.require_open()
+        self._require_open()
         available = dict.fromkeys([*self._devices, *map(names.local, _installed())])
         return [str(name) for name in available]
 
@@ -76,7 +83,7 @@ class Context:
         """Adds a device under a complete and unused name. If it is refused, it is deleted."""
         try:
             with self._lock:
-                self.require_open()
+                self._require_open()
                 device = contract.admit(DeviceName.parse(name), plugin)
                 if str(device) in self.devices():
                     raise errors.AlreadyExistsError(f"cannot register {device}: the name is taken")
@@ -85,11 +92,11 @@ class Context:
             contract.release_refused(plugin)
             raise
 
-    def find_device(self, name: str) -> Device:
+    def _find_device(self, name: str) -> Device:
         """The first device that `name`, which may be partial, matches."""
         wanted = DeviceName.parse(name)
         with self._lock:
-            self.require_open()
+            self._require_open()
             for device in self._devices.values():
                 if wanted.matches(device.name):
                     return device
@@ -104,70 +111,88 @@ class Context:
     @contextlib.contextmanager
     def device(self, name: str) -> Iterator[None]:
         """Places this thread's new tensors, and operations on CPU tensors, for the block."""
-        outer, self._thread.device = self._thread.device, self.find_device(name)
+        outer, self._thread.device = self._thread.device, self._find_device(name)
         try:
             yield
         finally:
             self._thread.device = outer
 
     @property
-    def placement(self) -> Device:
+    def _placement(self) -> Device:
         """Where an operation goes if none of its inputs is on a custom device."""
         return self._thread.device or CPU
 
     def register_optimizer(self, name: str, plugin: optimizer.GraphOptimizer) -> None:
         """Has `plugin` rewrite every graph that runs in this context, after those before it."""
         with self._lock:
-            self.require_open()
-            if any(each.name == name for each in self.optimizers):
+            self._require_open()
+            if any(each.name == name for each in self._optimizers):
                 raise errors.AlreadyExistsError(f"an optimizer named {name!r} is registered")
-            self.optimizers += (optimizer.admit(name, plugin),)
+            self._optimizers += (optimizer.admit(name, plugin),)
 
-    def optimize(self, graph: Graph) -> Graph:
+    def _optimize(self, graph: Graph) -> Graph:
         """`graph` as it would run here, under this thread's run options."""
-        return optimizer.optimize(graph, options.current().passes, self.optimizers)
+        return optimizer.optimize(graph, options.current().passes, self._optimizers)
 
     def create_queue(
-        self, id: str, capacity: int | None = None, *, max_bytes: int | None = None
+        self, id: str, capacity: int | None = None, *, max_bytes: int | str | None = None
     ) -> FIFOQueue[Any]:
         """A new queue that `queue` finds under `id`. It is closed with the context."""
         with self._lock:
-            self.require_open()
+            self._require_open()
             if id in self._queues:
                 raise errors.AlreadyExistsError(f"the context has a queue {id!r} already")
             self._queues[id] = FIFOQueue(capacity, max_bytes=max_bytes)
             return self._queues[id]
 
     def queue(self, id: str) -> FIFOQueue[Any]:
-        self.require_open()
+        """The queue that `create_queue` made under `id`."""
+        self._require_open()
         if id not in self._queues:
             raise errors.NotFoundError(f"the context has no queue {id!r}")
         return self._queues[id]
 
     def close(self) -> None:
-        """Closes the queues, waits for its executor, and deletes the devices.
+        """Closes the queues, waits for the operations under way, and deletes the devices.
 
-        It raises a failure of that executor that nobody has seen.
+        It raises a failure of its own executor that nobody has seen. Executors that threads chose
+        stay open, and keep their failures.
         """
         if self is DEFAULT:
             raise errors.FailedPreconditionError("the default context cannot be closed")
         with self._lock:
             queues, self._queues = self._queues, {}
+            borrowed = list(self._borrowed)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._delete_devices)
             cleanup.callback(self._executor.close)
+            for executor in borrowed:
+                cleanup.callback(executor._drain, None)
             for queue in queues.values():
                 queue.close()
 
     def _delete_devices(self) -> None:
-        with self._lock, contextlib.ExitStack() as cleanup:
-            self.closed = True
-            while self._devices:
-                if delete := self._devices.pop(next(iter(self._devices))).members.get("delete"):
+        """The newest goes first, so that a parallel device stops before its components do."""
+        with self._lock:
+            self._closed = True
+            devices, self._devices = self._devices, {}
+        with contextlib.ExitStack() as cleanup:
+            for device in devices.values():
+                if delete := device.members.get("delete"):
                     cleanup.callback(delete)
 
+    @contextlib.contextmanager
+    def _as_current(self) -> Iterator[None]:
+        """Makes this the thread's current context for the block, and leaves it open."""
+        self._require_open()
+        outer, _entered.stack = _entered.stack, (*_entered.stack, self)
+        try:
+            yield
+        finally:
+            _entered.stack = outer
+
     def __enter__(self) -> Self:
-        self.require_open()
+        self._require_open()
         _entered.stack += (self,)
         return self
 

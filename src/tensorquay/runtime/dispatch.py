@@ -27,7 +27,7 @@ def bind(
     """
     context = context_of(inputs)
     trace = state.trace
-    tapes = [tape for tape in state.tapes if tape.follows(inputs)]
+    tapes = [tape for tape in state.tapes if tape._follows(inputs)]
     if trace is None:
         device = device or place(primitive.name, inputs, context)
         if tapes:  # a training loop must not pile up graphs that read again at every step
@@ -47,7 +47,7 @@ def bind(
         assert device
         result = _execute(primitive, inputs, attrs, context, device)
     for tape in tapes:
-        tape.record(primitive, inputs, attrs, result)
+        tape._record(primitive, inputs, attrs, result)
     return result
 
 
@@ -56,7 +56,7 @@ def context_of(inputs: Sequence[Handle]) -> Context:
     context = DEFAULT
     for each in inputs:
         if each._context is not DEFAULT and each._context is not context:
-            each._context.require_open()
+            each._context._require_open()
             if context is not DEFAULT:
                 raise errors.InvalidArgumentError("the tensors belong to different contexts")
             context = each._context
@@ -71,7 +71,7 @@ def place(name: str, inputs: Sequence[Handle], context: Context) -> Device:
             f"cannot run {name} on both {' and '.join(sorted(map(str, custom)))}; "
             "move an input with .to(device)"
         )
-    return custom.pop() if custom else context.placement
+    return custom.pop() if custom else context._placement
 
 
 def node_of(tensor: Handle) -> Node:
@@ -116,7 +116,7 @@ def _run(
     values = [value_on(device, each) for each in inputs]
     with span(timeline, primitive.name, "compute"):
         if device is CPU:
-            return primitive.run(values, call.attributes)
+            return primitive.run(values, call.attrs)
         if primitive.name in ("identity", "stop_gradient"):
             return values[0]
         return device.members["execute"](call, values)

@@ -28,9 +28,10 @@ class Future(Generic[_Result]):
         self._error: BaseException | None = None
 
     def done(self) -> bool:
+        """Whether `result` would return or raise at once."""
         return self._done.is_set()
 
-    def result(self, timeout: float | None = None) -> _Result:
+    def result(self, *, timeout: float | None = None) -> _Result:
         """Waits for the job, and returns what it returned or raises what it raised."""
         if not self._done.wait(timeout):
             raise errors.DeadlineExceededError(f"the job did not finish within {timeout} s")
@@ -52,16 +53,12 @@ class Executor:
     failure until `clear_error`. A failure that reached nobody is raised by `close`, or reported at
     exit. A synchronous executor raises to the submitter instead, and so keeps no failure.
 
-    With `max_pending`, `submit` blocks while that many jobs are queued or running. A forked child
-    starts with an empty queue.
+    A forked child starts with an empty queue.
     """
 
-    def __init__(self, asynchronous: bool = True, *, max_pending: int | None = None) -> None:
-        if max_pending is not None and max_pending < 1:
-            raise errors.InvalidArgumentError(f"max_pending must be at least 1, not {max_pending}")
+    def __init__(self, *, asynchronous: bool = True) -> None:
         self.asynchronous = asynchronous
-        self.closed = False
-        self._max_pending = max_pending
+        self._closed = False
         self._reset()
         _executors.add(self)
 
@@ -71,11 +68,6 @@ class Executor:
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
 
-    @property
-    def pending(self) -> int:
-        """How many jobs are queued or running."""
-        return len(self._jobs)
-
     def submit(
         self,
         job: Callable[_Arguments, _Result],
@@ -84,14 +76,14 @@ class Executor:
         **kwargs: _Arguments.kwargs,
     ) -> Future[_Result]:
         """Runs ``job(*args, **kwargs)`` after everything submitted before it."""
+        if not callable(job):
+            raise errors.InvalidTypeError(f"a job must be callable, not {type(job).__name__}")
         future: Future[_Result] = Future()
         if not self.asynchronous:
             self._admit()
             future._finish(job(*args, **kwargs))
             return future
         with self._changed:
-            if (limit := self._max_pending) and threading.current_thread() is not self._thread:
-                self._changed.wait_for(lambda: len(self._jobs) < limit)
             self._admit()
             self._jobs.append((functools.partial(job, *args, **kwargs), future))
             self._changed.notify_all()
@@ -114,7 +106,7 @@ class Executor:
             _unseen.pop(id(error), None)
             raise error
 
-    def wait(self, timeout: float | None = None) -> None:
+    def wait(self, *, timeout: float | None = None) -> None:
         """Blocks until the jobs submitted so far have run; then as `check`."""
         self._drain(timeout)
         self.check()
@@ -134,7 +126,7 @@ class Executor:
         """Waits for the jobs, refuses new ones, and raises a failure that nobody has seen."""
         self._drain(None)
         with self._changed:
-            self.closed = True
+            self._closed = True
             thread = self._thread
             self._changed.notify_all()
         if thread is not None:
@@ -149,7 +141,7 @@ class Executor:
         self.close()
 
     def _admit(self) -> None:
-        if self.closed:
+        if self._closed:
             raise errors.ClosedError("cannot submit a job: the executor is closed")
         self.check()
 
@@ -173,7 +165,7 @@ class Executor:
     def _work(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._jobs or self.closed, _LINGER)
+                self._changed.wait_for(lambda: self._jobs or self._closed, _LINGER)
                 if not self._jobs:
                     self._thread = None
                     return

@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
+from tensorquay import errors
 from tensorquay.formats.dtypes import Array, DType, Shape
 from tensorquay.runtime import primitives
 from tensorquay.runtime.primitives.elementwise import FUSED
@@ -22,9 +25,12 @@ from tensorquay.text import printable
 
 @dataclass(eq=False, repr=False, slots=True)
 class Node:
-    """One operation and its result. Nodes compare by identity, and must not be changed."""
+    """One operation and its result, from `make` or `constant`.
 
-    primitive: Primitive
+    Nodes compare by identity, and must not be changed.
+    """
+
+    _primitive: Primitive
     inputs: tuple[Node, ...]
     attrs: Attributes
     shape: Shape
@@ -34,16 +40,21 @@ class Node:
     def make(cls, op: str, /, *inputs: Node, **attrs: Any) -> Node:
         """A node of the primitive named `op`, checked, with its shape and dtype inferred."""
         primitive = primitives.find(op)
+        if not all(isinstance(each, Node) for each in inputs):
+            raise errors.InvalidTypeError(f"the inputs of {op} must be nodes; see Node.constant")
         checked = primitive.checked(len(inputs), attrs)
         return cls(primitive, inputs, checked, *primitive.result_of(inputs, checked))
 
     @classmethod
     def constant(cls, value: Array) -> Node:
+        """A node with the value of an array, which nobody may change afterwards."""
+        value = np.asarray(value)
         return cls(CONSTANT, (), {"value": value}, value.shape, value.dtype)
 
     @property
     def op(self) -> str:
-        return self.primitive.name
+        """The name of its primitive."""
+        return self._primitive.name
 
     @property
     def nbytes(self) -> int:
@@ -80,47 +91,47 @@ class Graph:
     fetches: Mapping[str, Node]
     preserved: tuple[Node, ...] = ()
     """The nodes that were given a label. An optimizer must keep them."""
-    unused: tuple[Node, ...] = ()
+    _unused: tuple[Node, ...] = ()
     """Nodes that were traced and lead to no fetch."""
 
     @property
-    def roots(self) -> list[Node]:
-        return [*self.feeds, *self.fetches.values(), *self.preserved, *self.unused]
+    def _roots(self) -> list[Node]:
+        return [*self.feeds, *self.fetches.values(), *self.preserved, *self._unused]
 
     @cached_property
     def nodes(self) -> Sequence[Node]:
         """Every node, inputs first."""
-        return in_order(self.roots)
+        return in_order(self._roots)
 
     def rewrite(self, rule: Callable[[Node], Node]) -> Graph:
         """The graph with each node replaced by `rule` of it. A rule sees rewritten inputs."""
 
         def rebuild(node: Node, inputs: tuple[Node, ...]) -> Node:
             if inputs != node.inputs:
-                spec = node.primitive.result_of(inputs, node.attrs)
-                node = Node(node.primitive, inputs, node.attrs, *spec)
+                spec = node._primitive.result_of(inputs, node.attrs)
+                node = Node(node._primitive, inputs, node.attrs, *spec)
             return rule(node)
 
         new: dict[Node, Node] = {}
         for node in self.nodes:
             new[node] = rebuild(node, tuple([new[each] for each in node.inputs]))
-        return self.substitute(new)
+        return self._substitute(new)
 
-    def substitute(self, new: Mapping[Node, Node]) -> Graph:
+    def _substitute(self, new: Mapping[Node, Node]) -> Graph:
         """The graph whose roots are what `new` maps this one's to."""
-        if all(new[root] is root for root in self.roots):
+        if all(new[root] is root for root in self._roots):
             return self
         return Graph(
             tuple(new[node] for node in self.feeds),
             {name: new[node] for name, node in self.fetches.items()},
             tuple(new[node] for node in self.preserved),
-            tuple(new[node] for node in self.unused),
+            tuple(new[node] for node in self._unused),
         )
 
-    def interpret(self, known: Mapping[Node, Any], apply: Callable[..., Any]) -> list[Any]:
+    def _interpret(self, known: Mapping[Node, Any], apply: Callable[..., Any]) -> list[Any]:
         """The fetches' values, where ``apply(node, *inputs)`` gives those that are not `known`."""
         values = dict(known)
-        order = in_order(self.roots, skip=known)
+        order = in_order(self._roots, skip=known)
         last_reader = {each: node for node in order for each in node.inputs}
         fetched = set(self.fetches.values())
         for node in order:
@@ -144,7 +155,7 @@ def list_nodes(nodes: Iterable[Node], names: dict[Node, str]) -> list[str]:
         names[node] = f"%{len(names)}"
         operands = [names[each] for each in node.inputs]
         details = _details(node, operands)
-        if node.primitive is not FUSED:
+        if node._primitive is not FUSED:
             details = ", ".join(filter(None, [*operands, details]))
         lines.append(f"{names[node]}: {signature(node)} = {node.op}({details})")
     return lines
@@ -152,14 +163,14 @@ def list_nodes(nodes: Iterable[Node], names: dict[Node, str]) -> list[str]:
 
 def _details(node: Node, operands: Sequence[str] | None = None) -> str:
     attrs = node.attrs
-    if node.primitive is CONSTANT:
+    if node._primitive is CONSTANT:
         return printable(str(attrs["value"].tolist())) if math.prod(node.shape) <= 4 else "..."
-    if node.primitive is READ:
+    if node._primitive is READ:
         cuts = map(as_slice, attrs["region"] or ())
         box = ", ".join(f"{c.start}:{c.stop}" + f":{c.step}" * ((c.step or 1) > 1) for c in cuts)
         where = printable(attrs["store"].catalog.uri)
         return f"{attrs['name']!r}{f'[{box}]' if box else ''} of {where}"
-    if node.primitive is not FUSED:
+    if node._primitive is not FUSED:
         return _keywords(attrs)
     if operands is None:
         return ", ".join(step.primitive.name for step in attrs["body"])

@@ -90,7 +90,7 @@ class Handle:
 
     def debug_info(self) -> DebugInfo:
         """How the value lies on its device. It waits for a pending tensor, and reads nothing."""
-        self._context.require_open()
+        self._context._require_open()
         dimensions = self.shape[::-1]
         if self._node is None:
             value = self._resolved()
@@ -102,7 +102,7 @@ class Handle:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         """A stored tensor is read into a new array. One in memory gives a read-only view."""
-        self._context.require_open()
+        self._context._require_open()
         if self._node is not None and state.trace:
             state.trace.spend(self._node)
         array = self._host()
@@ -112,7 +112,7 @@ class Handle:
 
     def __tensorquay_blocks__(self) -> Iterator[Array]:
         """Consecutive blocks of the value, for `tq.save`, made in bounded memory."""
-        self._context.require_open()
+        self._context._require_open()
         if self._node is None:
             return iter([self._host()])
         return evaluation.stream(self._optimized(self._node), options.current().timeline)
@@ -120,7 +120,7 @@ class Handle:
     def __repr__(self) -> str:
         where = "" if self._device is CPU else f" on {self.device}"
         if self._node is not None:
-            traced = any(node.primitive is PARAMETER for node in in_order([self._node]))
+            traced = any(node._primitive is PARAMETER for node in in_order([self._node]))
             return f"<Tensor {signature(self)}, {'traced' if traced else 'stored'}>"
         if type(self._value) is Future:
             return f"<Tensor {signature(self)}{where}, pending>"
@@ -152,11 +152,11 @@ class Handle:
             self._node = None
 
     def _optimized(self, node: Node) -> Node:
-        if node.primitive is PARAMETER:
+        if node._primitive is PARAMETER:
             no_value()
         if not node.inputs:
             return node
-        return self._context.optimize(Graph((), {"value": node})).fetches["value"]
+        return self._context._optimize(Graph((), {"value": node})).fetches["value"]
 
     def _even_shape(self) -> Shape:
         if None in self.shape:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -55,7 +56,7 @@ class Lane:
             self._step.values[key] = value
             self._step.changed.notify_all()
 
-    def receive(self, key: Hashable, timeout: float | None = None) -> Any:
+    def receive(self, key: Hashable, *, timeout: float | None = None) -> Any:
         """Takes the value that was sent under `key`, waiting for it or for a failure."""
         step = self._step
         with step.changed:
@@ -116,6 +117,13 @@ class Lanes:
         if step.failure is not None:
             raise step.failure
         return results
+
+    def abandon(self) -> None:
+        """Cancels and joins a start that was never joined. It raises a failure from before that."""
+        if self._running is not None:
+            self._running[0].fail(errors.CancelledError("the lanes were never joined"))
+            with contextlib.suppress(errors.CancelledError, errors.ClosedError):
+                self.join()
 
 
 def _run(job: Callable[[Lane], Any], lane: Lane) -> Any:

@@ -10,8 +10,8 @@ from tensorquay.runtime import primitives
 from tensorquay.runtime.context import CPU
 from tensorquay.runtime.devices.names import DeviceName
 from tensorquay.runtime.dispatch import bind, context_of
-from tensorquay.runtime.primitives.record import AttributeMetadata
-from tensorquay.runtime.tensors import Tensor, as_tensor
+from tensorquay.runtime.primitives.record import AttributeMetadata, Primitive
+from tensorquay.runtime.tensors import Tensor, as_tensor, listed
 
 
 class Operation:
@@ -20,16 +20,14 @@ class Operation:
     Operation("concatenate").add_input_list([a, b]).set_attribute("axis", 0).execute()
     """
 
-    def __init__(self, name: str, device: str = "") -> None:
-        self.reset(name, device)
+    def __init__(self, name: str, *, device: str = "") -> None:
+        self._primitive = _find(name)
+        self.reset(device=device)
 
-    def reset(self, name: str | None = None, device: str = "") -> Self:
+    def reset(self, name: str | None = None, *, device: str = "") -> Self:
         """Forgets the inputs, the attributes and the device, and may change the primitive."""
         if name is not None:
-            primitive = primitives.find(name)
-            if primitive.arity == 0 or name == "fused":
-                raise errors.InvalidArgumentError(f"only the engine makes {name} operations")
-            self._primitive = primitive
+            self._primitive = _find(name)
         self._inputs: list[Tensor] = []
         self._attrs: dict[str, Any] = {}
         return self.set_device(device)
@@ -57,6 +55,7 @@ class Operation:
         return self
 
     def add_input(self, value: Any) -> Self:
+        """Adds the next input: a tensor, or what `runtime.tensor` takes."""
         if self._primitive.arity is None:
             raise errors.InvalidArgumentError(f"{self.name} takes a list: use add_input_list")
         if len(self._inputs) == self._primitive.arity:
@@ -65,12 +64,14 @@ class Operation:
         return self
 
     def add_input_list(self, values: Iterable[Any]) -> Self:
+        """Gives a primitive that takes a list, such as concatenate, all of its inputs."""
         if self._primitive.arity is not None or self._inputs:
             raise errors.InvalidArgumentError(f"{self.name} takes no list here")
-        self._inputs = [as_tensor(value) for value in values]
+        self._inputs = [as_tensor(value) for value in listed(values)]
         return self
 
     def set_attribute(self, name: str, value: Any) -> Self:
+        """Sets an attribute, if `value` has its type."""
         self._attrs[name] = self._primitive.convert(name, value)
         return self
 
@@ -86,7 +87,14 @@ class Operation:
         attrs = self._primitive.checked(len(inputs), self._attrs)
         device = None
         if str(self._wanted) and all(each._device is CPU for each in inputs):
-            device = context_of(inputs).find_device(str(self._wanted))
+            device = context_of(inputs)._find_device(str(self._wanted))
         result = bind(self._primitive, inputs, attrs, device)
         self._placed = result.device
         return result
+
+
+def _find(name: str) -> Primitive:
+    primitive = primitives.find(name)
+    if primitive.arity == 0 or name == "fused":
+        raise errors.InvalidArgumentError(f"only the engine makes {name} operations")
+    return primitive

@@ -95,7 +95,7 @@ def broadcast_to(x: Any, shape: Shape) -> Tensor:
     return apply("broadcast_to", as_tensor(x), shape=shape)
 
 
-def identity(x: Any, label: str = "") -> Tensor:
+def identity(x: Any, *, label: str = "") -> Tensor:
     """`x`. In a graph, a `label` makes this a node that no optimizer may remove."""
     return apply("identity", as_tensor(x), label=label)
 
@@ -140,7 +140,7 @@ def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
 
 
 @_rounded_once
-def norm(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+def norm(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The square root of the sum of squares of a real tensor."""
     if x.dtype.kind == "c":
         raise errors.InvalidTypeError("norm takes real tensors")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
@@ -46,19 +47,23 @@ class Registered(NamedTuple):
 def admit(name: str, plugin: GraphOptimizer) -> Registered:
     table = tables.python_table(OPTIMIZER_TABLE, plugin, GraphOptimizer)
     members: dict[str, Any] = tables.validate(OPTIMIZER_TABLE, table, f"the optimizer {name!r}")
-    wishes = members.get("passes", dict)()
-    check_pass_names(wishes)
-    switches = tuple((each, on) for each, on in wishes.items() if on is not None)
-    return Registered(name, members["optimize"], switches)
+    switches = checked_switches(members.get("passes", dict)())
+    return Registered(name, members["optimize"], tuple(switches.items()))
 
 
-def check_pass_names(switches: Mapping[str, object]) -> None:
-    if not isinstance(switches, Mapping):
-        raise errors.InvalidTypeError(f"passes are switched by a dict of names, not {switches!r}")
-    if unknown := switches.keys() - PASSES.keys():
-        raise errors.InvalidArgumentError(
-            f"no pass is named {min(unknown)!r}; there are: {', '.join(PASSES)}"
+def checked_switches(switches: Mapping[str, bool | None]) -> dict[str, bool]:
+    """Those of `switches` that turn a pass on or off, if each names one."""
+    if not isinstance(switches, Mapping) or not all(
+        isinstance(on, bool | None) for on in switches.values()
+    ):
+        raise errors.InvalidTypeError(
+            f"passes are switched by a dict of names to True, False or None, not {switches!r}"
         )
+    if unknown := [name for name in switches if name not in PASSES]:
+        raise errors.InvalidArgumentError(
+            f"no pass is named {unknown[0]!r}; there are: {', '.join(PASSES)}"
+        )
+    return {name: on for name, on in switches.items() if on is not None}
 
 
 def optimize(
@@ -69,7 +74,7 @@ def optimize(
     A plugin's switch overrides the user's; between plugins, off wins. Fusion comes after the
     plugins, so that they see plain operations.
     """
-    if not plugins and not any(node.inputs for node in graph.roots):
+    if not plugins and not any(node.inputs for node in graph._roots):
         return graph
     wishes = sorted((wish for plugin in plugins for wish in plugin.passes), key=lambda w: not w[1])
     enabled = {**dict.fromkeys(PASSES, True), **switches, **dict(wishes)}
@@ -86,21 +91,26 @@ def _run_plugin(plugin: Registered, graph: Graph) -> Graph:
     def reject(reason: str) -> NoReturn:
         raise errors.FailedPreconditionError(f"the optimizer {plugin.name!r} {reason}")
 
-    fetches = dict(graph.fetches)  # a copy, in case the plugin edits the original
+    # Noted beforehand, in case the plugin edits the original.
+    feeds = list(map(repr, graph.feeds))
+    fetches = {name: signature(node) for name, node in graph.fetches.items()}
+    preserved = Counter(map(repr, graph.preserved))
     result = plugin.optimize(graph)
     if not isinstance(result, Graph):
         reject(f"returned {type(result).__name__}, not a Graph")
-    parameters = {node for node in result.nodes if node.primitive is PARAMETER}
-    if tuple(result.feeds) != graph.feeds or not parameters <= {*graph.nodes}:
+    parameters = {node for node in result.nodes if node._primitive is PARAMETER}
+    if (
+        tuple(result.feeds) != graph.feeds
+        or list(map(repr, result.feeds)) != feeds
+        or not parameters <= {*graph.nodes}
+    ):
         reject("changed the feeds")
-    for name, node in fetches.items():
+    for name, wanted in fetches.items():
         if (kept := result.fetches.get(name)) is None:
             reject(f"removed the fetch {name!r}")
-        if signature(kept) != signature(node):
-            reject(f"changed the fetch {name!r} from {signature(node)} to {signature(kept)}")
-    survivors = {repr(node) for node in result.preserved}
-    for node in graph.preserved:
-        if repr(node) not in survivors:
-            reject(f"removed or changed the preserved node {node!r}")
+        if signature(kept) != wanted:
+            reject(f"changed the fetch {name!r} from {wanted} to {signature(kept)}")
+    if lost := preserved - Counter(map(repr, result.preserved)):
+        reject(f"removed or changed the preserved node {next(iter(lost))}")
     ordered = {name: result.fetches[name] for name in fetches}
-    return Graph(graph.feeds, ordered, result.preserved, result.unused)
+    return Graph(graph.feeds, ordered, result.preserved, result._unused)

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from tensorquay.filesystems import uris
-from tensorquay.runtime.optimizer import check_pass_names
+from tensorquay.runtime.optimizer import checked_switches
 from tensorquay.runtime.passes import PASSES
-from tensorquay.runtime.timeline import Timeline
+from tensorquay.runtime.timeline import Timeline, saved
 
 
 @dataclass(frozen=True)
@@ -34,27 +34,32 @@ def current() -> RunOptions:
 
 
 @contextlib.contextmanager
+def using(options: RunOptions) -> Iterator[None]:
+    """Makes `options` this thread's for the block, as when it does another thread's work."""
+    outer, _local.options = _local.options, options
+    try:
+        yield
+    finally:
+        _local.options = outer
+
+
+@contextlib.contextmanager
 def run_options(
     *,
     passes: Mapping[str, bool] | bool | None = None,
     jit: bool | None = None,
-    trace: uris.UriLike | bool | None = None,
-) -> Iterator[RunOptions]:
+    trace: uris.UriLike | None = None,
+) -> Iterator[None]:
     """Sets this thread's options for the block. One that is left out keeps its value.
 
     `passes` switches built-in passes by name, or all of them. `jit` compiles traced functions with
-    XLA. `trace` switches on the full trace: True collects it in the result's ``timeline``, and a
-    URI also saves it there at the end, even after a failure.
+    XLA. `trace` is where to save the full trace at the end, even after a failure.
     """
     outer = _local.options
     switches = dict.fromkeys(PASSES, passes) if isinstance(passes, bool) else passes or {}
-    check_pass_names(switches)
-    timeline = outer.timeline if trace is None else Timeline() if trace else None
-    with contextlib.ExitStack() as cleanup:
-        if timeline and trace and trace is not True:
-            cleanup.enter_context(timeline.saving(trace))
-        cleanup.callback(setattr, _local, "options", outer)
-        _local.options = RunOptions(
-            {**outer.passes, **switches}, outer.jit if jit is None else jit, timeline
-        )
-        yield _local.options
+    chosen = {**outer.passes, **checked_switches(switches)}
+    with (
+        contextlib.nullcontext(outer.timeline) if trace is None else saved(trace) as timeline,
+        using(RunOptions(chosen, outer.jit if jit is None else jit, timeline)),
+    ):
+        yield

@@ -20,7 +20,7 @@ _PUSH_DEPTH = 6  # bounds the copies that pushing one slice through shared nodes
 
 def prune(graph: Graph) -> Graph:
     """Drops what leads to no fetch and to no preserved node."""
-    return dataclasses.replace(graph, unused=()) if graph.unused else graph
+    return dataclasses.replace(graph, _unused=()) if graph._unused else graph
 
 
 def fold_constants(graph: Graph) -> Graph:
@@ -29,13 +29,13 @@ def fold_constants(graph: Graph) -> Graph:
     def rule(node: Node) -> Node:
         if (
             not node.inputs
-            or any(each.primitive is not CONSTANT for each in node.inputs)
-            or node.primitive is IDENTITY
+            or any(each._primitive is not CONSTANT for each in node.inputs)
+            or node._primitive is IDENTITY
             or node.nbytes > _FOLD_LIMIT
         ):
             return node
         values = [each.attrs["value"] for each in node.inputs]
-        return Node.constant(node.primitive.run(values, node.attrs))
+        return Node.constant(node._primitive.run(values, node.attrs))
 
     return graph.rewrite(rule) if _has(graph, CONSTANT) else graph
 
@@ -46,16 +46,16 @@ def push_slices(graph: Graph) -> Graph:
     def sliced(node: Node, region: Region, depth: int) -> Node:
         if region == regions.whole(node.shape):
             return node
-        if node.primitive is SLICE:
+        if node._primitive is SLICE:
             return sliced(node.inputs[0], regions.within(box(**node.attrs), region), depth)
-        if node.primitive is READ and regions.size_of(region):
+        if node._primitive is READ and regions.size_of(region):
             needed, restore = regions.forwards(region)
             if (outer := node.attrs["region"]) is not None:
                 needed = regions.within(outer, needed)
             node, region = Node.make("read", **{**node.attrs, "region": needed}), restore
             if region == regions.whole(node.shape):
                 return node
-        elif node.primitive.elementwise and depth and regions.size_of(region):
+        elif node._primitive.elementwise and depth and regions.size_of(region):
             inputs = [
                 sliced(each, regions.before_broadcast(each.shape, region), depth - 1)
                 for each in node.inputs
@@ -64,7 +64,7 @@ def push_slices(graph: Graph) -> Graph:
         return Node.make("slice", node, **box_attributes(region))
 
     def rule(node: Node) -> Node:
-        if node.primitive is not SLICE:
+        if node._primitive is not SLICE:
             return node
         return sliced(node.inputs[0], box(**node.attrs), _PUSH_DEPTH)
 
@@ -77,10 +77,10 @@ def share_subexpressions(graph: Graph) -> Graph:
 
     def rule(node: Node) -> Node:
         key: Hashable
-        if node.primitive in (PARAMETER, FUSED):
+        if node._primitive in (PARAMETER, FUSED):
             return node
-        if node.primitive is not CONSTANT:
-            key = node.primitive, node.inputs, frozenset(node.attrs.items())
+        if node._primitive is not CONSTANT:
+            key = node._primitive, node.inputs, frozenset(node.attrs.items())
         elif node.nbytes <= _COMPARE_LIMIT:
             key = node.dtype, node.shape, node.attrs["value"].tobytes()
         else:
@@ -92,14 +92,14 @@ def share_subexpressions(graph: Graph) -> Graph:
 
 def fuse_elementwise(graph: Graph) -> Graph:
     """Joins elementwise operations into chains that run block by block, inside the cache."""
-    if not any(n.primitive.elementwise and any(x.inputs for x in n.inputs) for n in graph.nodes):
+    if not any(n._primitive.elementwise and any(x.inputs for x in n.inputs) for n in graph.nodes):
         return graph
     # A node joins a chain if only that chain reads it. `last` maps it to the chain's last node.
     last: dict[Node, Node] = {}
-    reader: dict[Node, Node | None] = dict.fromkeys(graph.roots)
+    reader: dict[Node, Node | None] = dict.fromkeys(graph._roots)
     for node in reversed(graph.nodes):
         chain = reader[node]
-        if node.primitive.elementwise:
+        if node._primitive.elementwise:
             last[node] = chain if chain is not None and chain.shape == node.shape else node
         own = last.get(node)
         for each in node.inputs:
@@ -117,7 +117,7 @@ def fuse_elementwise(graph: Graph) -> Graph:
         else:
             inputs = tuple(new[each] for each in node.inputs)
             new[node] = node if inputs == node.inputs else dataclasses.replace(node, inputs=inputs)
-    return graph.substitute(new)
+    return graph._substitute(new)
 
 
 def _fuse(chain: list[Node], new: Mapping[Node, Node]) -> Node:
@@ -127,7 +127,7 @@ def _fuse(chain: list[Node], new: Mapping[Node, Node]) -> Node:
     slot = {node: index for index, node in enumerate([*inputs, *chain])}
     body = tuple(
         Instruction(
-            node.primitive,
+            node._primitive,
             tuple(slot[each] for each in node.inputs),
             node.attrs,
             tuple({slot[each] for each in node.inputs if last_reader[each] is node}),
@@ -139,7 +139,7 @@ def _fuse(chain: list[Node], new: Mapping[Node, Node]) -> Node:
 
 
 def _has(graph: Graph, primitive: object) -> bool:
-    return any(node.primitive is primitive for node in graph.nodes)
+    return any(node._primitive is primitive for node in graph.nodes)
 
 
 PASSES: Mapping[str, Callable[[Graph], Graph]] = {

@@ -5,9 +5,11 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Iterator, Mapping
+from numbers import Integral
 from typing import Generic, TypeVar
 
 from tensorquay import errors
+from tensorquay.text import parse_size
 
 _Item = TypeVar("_Item")
 
@@ -19,15 +21,15 @@ class FIFOQueue(Generic[_Item]):
     Iterating dequeues until the queue is closed and empty.
     """
 
-    def __init__(self, capacity: int | None = None, *, max_bytes: int | None = None) -> None:
+    def __init__(self, capacity: int | None = None, *, max_bytes: int | str | None = None) -> None:
+        max_bytes = None if max_bytes is None else parse_size(max_bytes, "max_bytes")
         for name, limit in (("capacity", capacity), ("max_bytes", max_bytes)):
-            if limit is not None and limit < 1:
-                raise errors.InvalidArgumentError(f"{name} must be at least 1, not {limit}")
-        self.capacity = capacity
-        self.max_bytes = max_bytes
-        self.nbytes = 0
-        """The size of what is queued now."""
-        self.closed = False
+            if limit is not None and not (isinstance(limit, Integral) and limit >= 1):
+                raise errors.InvalidArgumentError(f"{name} must be at least 1, not {limit!r}")
+        self._capacity = capacity
+        self._max_bytes = max_bytes
+        self._nbytes = 0
+        self._closed = False
         self._error: BaseException | None = None
         self._items: deque[tuple[_Item, int]] = deque()
         self._changed = threading.Condition()
@@ -35,11 +37,11 @@ class FIFOQueue(Generic[_Item]):
     def __len__(self) -> int:
         return len(self._items)
 
-    def has_room(self, size: int = 0) -> bool:
+    def _has_room(self, size: int) -> bool:
         """Whether an item of `size` bytes would go in without waiting."""
         return not self._items or (
-            (self.capacity is None or len(self._items) < self.capacity)
-            and (self.max_bytes is None or self.nbytes + size <= self.max_bytes)
+            (self._capacity is None or len(self._items) < self._capacity)
+            and (self._max_bytes is None or self._nbytes + size <= self._max_bytes)
         )
 
     def enqueue(
@@ -51,12 +53,12 @@ class FIFOQueue(Generic[_Item]):
         """
         charge = _size_of(item) if size is None else size
         with self._changed:
-            if not self._changed.wait_for(lambda: self.closed or self.has_room(charge), timeout):
+            if not self._changed.wait_for(lambda: self._closed or self._has_room(charge), timeout):
                 raise errors.DeadlineExceededError(f"the queue was still full after {timeout} s")
-            if self.closed:
+            if self._closed:
                 raise self._error or errors.CancelledError("cannot enqueue: the queue is closed")
             self._items.append((item, charge))
-            self.nbytes += charge
+            self._nbytes += charge
             self._changed.notify_all()
 
     def dequeue(self, *, timeout: float | None = None) -> _Item:
@@ -65,12 +67,12 @@ class FIFOQueue(Generic[_Item]):
         A closed queue gives what it still holds, and then raises `OutOfRangeError`.
         """
         with self._changed:
-            if not self._changed.wait_for(lambda: self.closed or self._items, timeout):
+            if not self._changed.wait_for(lambda: self._closed or self._items, timeout):
                 raise errors.DeadlineExceededError(f"the queue was still empty after {timeout} s")
             if not self._items:
                 raise self._error or errors.OutOfRangeError("the queue is closed and empty")
             item, charge = self._items.popleft()
-            self.nbytes -= charge
+            self._nbytes -= charge
             self._changed.notify_all()
             return item
 
@@ -79,9 +81,11 @@ class FIFOQueue(Generic[_Item]):
 
         With `error`, both ends get that in place of their usual error.
         """
+        if not isinstance(error, BaseException | None):
+            raise errors.InvalidTypeError(f"a queue is closed with an exception, not {error!r:.80}")
         with self._changed:
-            if not self.closed:
-                self.closed, self._error = True, error
+            if not self._closed:
+                self._closed, self._error = True, error
                 self._changed.notify_all()
 
     def __iter__(self) -> Iterator[_Item]:

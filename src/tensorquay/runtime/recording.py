@@ -17,9 +17,9 @@ from tensorquay.text import format_size
 class Recorder(Protocol):
     """A tape, as `bind` sees it."""
 
-    def follows(self, inputs: Sequence[Any]) -> bool: ...
+    def _follows(self, inputs: Sequence[Any]) -> bool: ...
 
-    def record(
+    def _record(
         self, primitive: Primitive, inputs: Sequence[Any], attrs: Attributes, result: Any
     ) -> None: ...
 
@@ -47,7 +47,7 @@ class Trace:
             )
 
     def graph(self, feeds: Sequence[Node], fetches: Mapping[str, Node]) -> Graph:
-        preserved = tuple(n for n in self.nodes if n.primitive is IDENTITY and n.attrs["label"])
+        preserved = tuple(n for n in self.nodes if n._primitive is IDENTITY and n.attrs["label"])
         used = set(in_order([*fetches.values(), *preserved])) if self.nodes else set()
         unused = tuple(node for node in self.nodes if node not in used)
         return Graph(tuple(feeds), fetches, preserved, unused)

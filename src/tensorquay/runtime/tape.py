@@ -34,8 +34,8 @@ class GradientTape:
     A tape gives gradients once, unless it is `persistent`. Nest tapes for higher derivatives.
     """
 
-    def __init__(self, persistent: bool = False) -> None:
-        self.persistent = persistent
+    def __init__(self, *, persistent: bool = False) -> None:
+        self._persistent = persistent
         # By identity; holding the tensors keeps their identities from being reused.
         self._followed: dict[int, Tensor] = {}
         self._entries: dict[int, _Entry] = {}
@@ -56,10 +56,10 @@ class GradientTape:
             if is_floating(tensor.dtype):
                 self._followed[id(tensor)] = tensor
 
-    def follows(self, inputs: Sequence[Tensor]) -> bool:
+    def _follows(self, inputs: Sequence[Tensor]) -> bool:
         return any(id(each) in self._followed for each in inputs)
 
-    def record(
+    def _record(
         self, primitive: Primitive, inputs: Sequence[Tensor], attrs: Attributes, result: Tensor
     ) -> None:
         if primitive.gradient and is_floating(result.dtype):
@@ -81,7 +81,7 @@ class GradientTape:
         seeds = _seeds(target, targets, output_gradients)
         entries = self._leading_to(targets)
         followed = set(self._followed)
-        if not self.persistent:
+        if not self._persistent:
             self._used, self._followed, self._entries = True, {}, {}
         grads: dict[int, Tensor] = {}
         for tensor, seed in zip(targets, seeds, strict=True):

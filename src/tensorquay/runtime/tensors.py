@@ -77,7 +77,7 @@ class Tensor(Handle):
 
     def to(self, device: str) -> Tensor:
         """The same values on another device."""
-        target = context_of([self]).find_device(device)
+        target = context_of([self])._find_device(device)
         return self if target is self._device else bind(IDENTITY, [self], {"label": ""}, target)
 
     def __getitem__(self, index: Any) -> Tensor:
@@ -125,7 +125,7 @@ class Tensor(Handle):
         return self.transpose()
 
     def sum(
-        self, axis: Axes = None, dtype: Any = None, out: None = None, keepdims: bool = False
+        self, axis: Axes = None, dtype: Any = None, *, out: None = None, keepdims: bool = False
     ) -> Tensor:
         """The sum. Floats of 16 bits and fewer are added in float32, and integers in 64 bits."""
         if dtype is None:
@@ -135,27 +135,28 @@ class Tensor(Handle):
         return self.astype(wide)._reduce("sum", axis, out, keepdims).astype(dtype)
 
     def mean(
-        self, axis: Axes = None, dtype: Any = None, out: None = None, keepdims: bool = False
+        self, axis: Axes = None, dtype: Any = None, *, out: None = None, keepdims: bool = False
     ) -> Tensor:
         dtype = promotion.common(self.dtype, float) if dtype is None else promotion.as_dtype(dtype)
         count = math.prod(self._even_shape()[each] for each in self._axes(axis))
-        return (self.sum(axis, promotion.accumulator(dtype), out, keepdims) / count).astype(dtype)
+        total = self.sum(axis, promotion.accumulator(dtype), out=out, keepdims=keepdims)
+        return (total / count).astype(dtype)
 
-    def max(self, axis: Axes = None, out: None = None, keepdims: bool = False) -> Tensor:
+    def max(self, axis: Axes = None, *, out: None = None, keepdims: bool = False) -> Tensor:
         wide = self.astype(promotion.widened(self.dtype))
         return wide._reduce("max", axis, out, keepdims).astype(self.dtype)
 
-    def min(self, axis: Axes = None, out: None = None, keepdims: bool = False) -> Tensor:
+    def min(self, axis: Axes = None, *, out: None = None, keepdims: bool = False) -> Tensor:
         wide = self.astype(promotion.widened(self.dtype))
         return wide._reduce("min", axis, out, keepdims).astype(self.dtype)
 
-    def any(self, axis: Axes = None, out: None = None, keepdims: bool = False) -> Tensor:
+    def any(self, axis: Axes = None, *, out: None = None, keepdims: bool = False) -> Tensor:
         return self.astype(bool)._reduce("sum", axis, out, keepdims)  # NumPy adds bools with `or`
 
-    def all(self, axis: Axes = None, out: None = None, keepdims: bool = False) -> Tensor:
-        return ~(~self.astype(bool)).any(axis, out, keepdims)
+    def all(self, axis: Axes = None, *, out: None = None, keepdims: bool = False) -> Tensor:
+        return ~(~self.astype(bool)).any(axis, out=out, keepdims=keepdims)
 
-    def clip(self, min: Any = None, max: Any = None, out: None = None) -> Tensor:
+    def clip(self, min: Any = None, max: Any = None, *, out: None = None) -> Tensor:
         _refuse_out(out)
         raised = self if min is None else apply_ufunc(np.maximum, self, min)
         return raised if max is None else apply_ufunc(np.minimum, raised, max)
@@ -214,8 +215,8 @@ class Tensor(Handle):
         return np.empty(0).__array_function__(function, (np.ndarray,), args, kwargs)
 
     def _axes(self, axis: Axes) -> list[int]:
-        listed = range(self.ndim) if axis is None else _integers([axis])
-        axes = sorted(regions.normal_axis(each, self.ndim) for each in listed)
+        given = range(self.ndim) if axis is None else _integers([axis])
+        axes = sorted(regions.normal_axis(each, self.ndim) for each in given)
         if len(set(axes)) < len(axes):
             raise errors.InvalidArgumentError(f"an axis is repeated in {axis}")
         return axes
@@ -264,7 +265,7 @@ def tensor(value: Any, dtype: Any = None, *, device: str | None = None) -> Tenso
         else:
             result = Tensor._of_array(_converted(value, result, dtype), result._context)
     if device is None and result._device is CPU and state.trace is None:
-        device = str(context_of([result]).placement)
+        device = str(context_of([result])._placement)
     return result if device is None else result.to(device)
 
 
@@ -300,8 +301,15 @@ def as_tensor(value: Any) -> Tensor:
     if promotion.widened(array.dtype).kind not in "biufc":
         raise errors.InvalidTypeError(f"cannot make a tensor of {value!r:.80}: it is not numbers")
     context = Context.current()
-    context.require_open()
+    context._require_open()
     return Tensor._of_array(array, context)
+
+
+def listed(tensors: Iterable[Any]) -> list[Any]:
+    """An argument that should be several tensors, as a list."""
+    if not isinstance(tensors, Iterable):
+        raise errors.InvalidTypeError(f"expected a list of tensors, not {type(tensors).__name__}")
+    return list(tensors)
 
 
 def _holds_tensors(value: Any, depth: int = MAX_RANK) -> bool:
@@ -404,7 +412,7 @@ def stack(tensors: Iterable[Any], axis: int = 0) -> Tensor:
 
 
 def _in_one_dtype(operands: Iterable[Any]) -> list[Tensor]:
-    values, dtype = _promote(list(operands))
+    values, dtype = _promote(listed(operands))
     if not values:
         raise errors.InvalidArgumentError("at least one tensor is needed")
     return [_convert(value, dtype) for value in values]

@@ -34,15 +34,17 @@ class Timeline:
                 {"name": name, "cat": category, "ph": "X", **times, **place, "args": details}
             )
 
-    @contextlib.contextmanager
-    def saving(self, uri: uris.UriLike) -> Iterator[None]:
-        """Saves the trace after the block, even one that fails. A bad `uri` is found before it."""
-        file = get_filesystem(uri).open_write(uris.as_uri(uri))
-        try:
-            yield
-        finally:
-            with file:
-                file.append(json.dumps({"traceEvents": self.events}).encode())
+
+@contextlib.contextmanager
+def saved(uri: uris.UriLike) -> Iterator[Timeline]:
+    """A timeline that is saved after the block, even one that fails. A bad `uri` is found first."""
+    timeline = Timeline()
+    file = get_filesystem(uri).open_write(uris.as_uri(uri))
+    try:
+        yield timeline
+    finally:
+        with file:
+            file.append(json.dumps({"traceEvents": timeline.events}).encode())
 
 
 _NOTHING = contextlib.nullcontext()

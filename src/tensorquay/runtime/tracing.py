@@ -34,9 +34,9 @@ def _interpreter(graph: Graph) -> _Program:
     def run(arrays: Sequence[Array], timeline: Timeline | None) -> list[Array]:
         def apply(node: Node, *inputs: Array) -> Array:
             with span(timeline, node.op, "compute"):
-                return node.primitive.run(inputs, node.attrs)
+                return node._primitive.run(inputs, node.attrs)
 
-        return graph.interpret(dict(zip(graph.feeds, arrays, strict=True)), apply)
+        return graph._interpret(dict(zip(graph.feeds, arrays, strict=True)), apply)
 
     return run
 
@@ -68,14 +68,16 @@ class _Traced:
 
     @functools.cached_property
     def reads(self) -> bool:
-        return any(node.primitive is READ for node in self.graph.nodes)
+        return any(node._primitive is READ for node in self.graph.nodes)
 
 
 class Function:
     """A traced function. It is traced again for new shapes, dtypes or Python arguments."""
 
     def __init__(self, fn: Callable[..., Any], engine: str | None) -> None:
-        if engine is not None and engine not in _ENGINES:
+        if not callable(fn):
+            raise errors.InvalidTypeError(f"only a function can be traced, not {fn!r:.80}")
+        if engine not in (None, *_ENGINES):
             raise errors.NotFoundError(
                 f"no engine is named {engine!r}; there are: {', '.join(_ENGINES)}"
             )
@@ -100,9 +102,9 @@ class Function:
         context = context_of(involved)
         if (
             traced.reads
-            or context.placement is not CPU
+            or context._placement is not CPU
             or any(each._node is not None or each._device is not CPU for each in involved)
-            or any(tape.follows(involved) for tape in state.tapes)
+            or any(tape._follows(involved) for tape in state.tapes)
         ):
             outputs = iter(_replay(traced, inputs))
         else:
@@ -116,7 +118,7 @@ class Function:
 
     def optimized_graph(self, *args: Any, **kwargs: Any) -> Graph:
         """The graph for these arguments, as it runs under the current context and run options."""
-        return Context.current().optimize(self.graph(*args, **kwargs))
+        return Context.current()._optimize(self.graph(*args, **kwargs))
 
     def _trace(self, leaves: Sequence[Any], form: nests.Form) -> _Traced:
         key = Context.current(), form, tuple(map(_key, leaves))  # constants die with a context
@@ -168,16 +170,16 @@ def _key(leaf: Any) -> tuple[object, object]:
 def _replay(traced: _Traced, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Binds each operation in turn, so that tapes, devices and stored tensors need no case."""
     known = {**traced.captures, **dict(zip(traced.graph.feeds, inputs, strict=True))}
-    return traced.graph.interpret(known, lambda node, *xs: bind(node.primitive, xs, node.attrs))
+    return traced.graph._interpret(known, lambda node, *xs: bind(node._primitive, xs, node.attrs))
 
 
 def _run(traced: _Traced, inputs: Sequence[Tensor], context: Context, engine: str) -> list[Tensor]:
     run = options.current()
-    key = engine, frozenset(run.passes.items()), context.optimizers
+    key = engine, frozenset(run.passes.items()), context._optimizers
     if (program := traced.programs.get(key)) is None:
         compile = _ENGINES[engine]
         assert compile
-        program = traced.programs[key] = compile(context.optimize(traced.graph))
+        program = traced.programs[key] = compile(context._optimize(traced.graph))
     executor = context.executor
     arrays = executor.submit(lambda: program([each._host() for each in inputs], run.timeline))
 
@@ -190,24 +192,14 @@ def _run(traced: _Traced, inputs: Sequence[Tensor], context: Context, engine: st
 
 
 @overload
-def function(
-    fn: Callable[..., Any], *, engine: str | None = None, jit: bool | None = None
-) -> Function: ...
+def function(fn: Callable[..., Any], *, engine: str | None = None) -> Function: ...
 @overload
-def function(
-    *, engine: str | None = None, jit: bool | None = None
-) -> Callable[[Callable[..., Any]], Function]: ...
-def function(
-    fn: Callable[..., Any] | None = None, *, engine: str | None = None, jit: bool | None = None
-) -> Any:
+def function(*, engine: str | None = None) -> Callable[[Callable[..., Any]], Function]: ...
+def function(fn: Callable[..., Any] | None = None, *, engine: str | None = None) -> Any:
     """Traces `fn` on first use, and from then on runs its optimized graph. Also a decorator.
 
-    `engine` is "graph", "xla" or "eager", which runs the Python every time. `jit` is a switch
-    between the first two. With neither, the run options decide. Tensors that `fn` finds outside
-    its arguments are fixed when it is traced.
+    `engine` is "graph", "xla" or "eager", which runs the Python every time. Without it, the run
+    option `jit` picks between the first two. Tensors that `fn` finds outside its arguments are
+    fixed when it is traced.
     """
-    if jit is not None:
-        if engine is not None:
-            raise errors.InvalidArgumentError("give `engine` or `jit`, not both")
-        engine = "xla" if jit else "graph"
     return functools.partial(Function, engine=engine) if fn is None else Function(fn, engine)

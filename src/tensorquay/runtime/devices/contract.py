@@ -20,8 +20,9 @@ DEVICE_TABLE = tables.TableSpec(
 class Call(NamedTuple):
     """An operation as a device gets it. The host has checked it against the table of primitives."""
 
-    name: str
-    attributes: Mapping[str, Any]
+    op: str
+    """The name of a primitive."""
+    attrs: Mapping[str, Any]
     shape: Shape | None
     """The result's shape and dtype. Both are None only after `describe` gave an unknown length."""
     dtype: DType | None

@@ -83,7 +83,7 @@ class JaxDevice(CustomDevice):
 
     def execute(self, call: Call, inputs: Sequence[Any]) -> Any:
         with _with_x64():
-            return _kernel(call.name)(*inputs, **call.attributes).astype(call.dtype)
+            return _kernel(call.op)(*inputs, **call.attrs).astype(call.dtype)
 
     def delete(self) -> None:
         """JAX frees each array with its last reference."""
@@ -96,7 +96,7 @@ def compile_graph(graph: Graph) -> Callable[[Sequence[Array], Timeline | None], 
         return _kernel(node.op)(*inputs, **node.attrs).astype(node.dtype)
 
     def interpret(*arrays: Any) -> list[Any]:
-        return graph.interpret(dict(zip(graph.feeds, arrays, strict=True)), apply)
+        return graph._interpret(dict(zip(graph.feeds, arrays, strict=True)), apply)
 
     compiled = jax.jit(interpret)
 

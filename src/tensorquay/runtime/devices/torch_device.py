@@ -81,15 +81,15 @@ class TorchDevice(CustomDevice):
 
     def execute(self, call: Call, inputs: Sequence[Any]) -> Any:
         assert call.dtype is not None
-        kernel = _KERNELS.get(call.name) or getattr(torch, call.name)
+        kernel = _KERNELS.get(call.op) or getattr(torch, call.op)
         try:
-            return kernel(*inputs, **call.attributes).to(_torch_dtype(call.dtype))
+            return kernel(*inputs, **call.attrs).to(_torch_dtype(call.dtype))
         except NotImplementedError as cause:
-            raise errors.UnimplementedError(f"torch cannot run {call.name}: {cause}") from None
+            raise errors.UnimplementedError(f"torch cannot run {call.op}: {cause}") from None
         except torch.cuda.OutOfMemoryError as cause:
-            raise errors.ResourceExhaustedError(f"{call.name} failed: {cause}") from None
+            raise errors.ResourceExhaustedError(f"{call.op} failed: {cause}") from None
         except RuntimeError as cause:
-            raise errors.InvalidArgumentError(f"{call.name} failed in torch: {cause}") from cause
+            raise errors.InvalidArgumentError(f"{call.op} failed in torch: {cause}") from cause
 
     def delete(self) -> None:
         """torch frees each tensor with its last reference."""

@@ -20,7 +20,7 @@ TABLE: Mapping[str, Primitive] = MappingProxyType(
 
 
 def find(name: str) -> Primitive:
-    if (primitive := TABLE.get(name)) is None:
+    if not isinstance(name, str) or (primitive := TABLE.get(name)) is None:
         raise errors.NotFoundError(
             f"no operation is named {name!r}; there are: {', '.join(sorted(TABLE))}"
         )

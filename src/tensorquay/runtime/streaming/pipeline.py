@@ -86,12 +86,12 @@ class _Holdings:
         assert node
         if task is stage.tasks[0]:
             self.values[node] = np.empty(node.shape, node.dtype)
-        if node.primitive.combine is None:
+        if node._primitive.combine is None:
             self.values[node][regions.as_index(region)] = block
             return
         axis = node.attrs["axis"]
         place = regions.replace_axis(region, axis, range(1))
-        self._folds.setdefault(place, Fold(node.primitive.combine)).add(block)
+        self._folds.setdefault(place, Fold(node._primitive.combine)).add(block)
         if region[axis].stop == stage.subject.shape[axis]:
             self.values[node][regions.as_index(place)] = self._folds.pop(place).result()
 
@@ -152,7 +152,8 @@ class Pipeline:
     def _run(self, units: Sequence[Unit]) -> Generator[Array, None, None]:
         work = batches(self._plan, units)
         first = list(itertools.islice(work, 2))
-        lanes = [Executor(len(first) > 1) for _ in range(self._plan.lanes if first[1:] else 1)]
+        several = len(first) > 1
+        lanes = [Executor(asynchronous=several) for _ in range(self._plan.lanes if several else 1)]
         ahead: FIFOQueue[Future[_Blocks]] = FIFOQueue(
             depth(self._plan), max_bytes=max(self._plan.capacity, 1)
         )
@@ -160,7 +161,7 @@ class Pipeline:
         unit, holdings = None, plain
         try:
             for batch, lane in zip(itertools.chain(first, work), itertools.cycle(lanes)):
-                while not ahead.has_room(batch.charge):
+                while not ahead._has_room(batch.charge):
                     yield from _drain(ahead.dequeue())
                 owners = []
                 for owner, _, _ in batch.items:
@@ -205,7 +206,7 @@ class Pipeline:
                     blocks.append(np.asarray(block, order="C"))
                     continue
                 if stage.holds is not stage.subject:
-                    block = stage.holds.primitive.run([block], stage.holds.attrs)
+                    block = stage.holds._primitive.run([block], stage.holds.attrs)
                 if after:
                     after.result()
                 holdings.take(stage, task, block)

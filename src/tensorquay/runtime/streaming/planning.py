@@ -88,7 +88,7 @@ class Plan:
 def plan(results: Mapping[str, Node], budget: int) -> Plan:
     """A plan for `results`, which may be any subset of a graph's, or `DoesNotFitError`."""
     nodes = in_order(results.values())
-    reads = [node for node in nodes if node.primitive is READ]
+    reads = [node for node in nodes if node._primitive is READ]
     sources = {piece.extent.source for node in reads for piece in windows.stored(node).pieces}
     remote = max((s.capabilities.concurrency for s in sources if s.capabilities.remote), default=0)
     window = _REMOTE_WINDOW if remote else _LOCAL_WINDOW
@@ -113,7 +113,7 @@ def _worth_sharing(nodes: Sequence[Node], results: Mapping[str, Node], room: int
     """Small results of reductions that several results use, such as a norm over a whole model."""
     distilled: set[Node] = set()
     for node in nodes:
-        if node.primitive.combine or not distilled.isdisjoint(node.inputs):
+        if node._primitive.combine or not distilled.isdisjoint(node.inputs):
             distilled.add(node)
     if not distilled:
         return []
@@ -163,7 +163,7 @@ class _Cutter:
 
     def unit(self) -> Unit:
         root = self._root
-        if root.primitive is READ and root.attrs["region"] is None and not root.dtype.hasobject:
+        if root._primitive is READ and root.attrs["region"] is None and not root.dtype.hasobject:
             size = root.nbytes
             if size <= min(self._window, self._capacity // _IN_FLIGHT):  # there may be 100,000
                 tasks = [Task(regions.whole(root.shape), size, 0)]
@@ -179,7 +179,7 @@ class _Cutter:
         return Unit(self._name, [self._stage(node) for node in [*order, None]], self._held_bytes)
 
     def _subject(self, holds: Node | None) -> tuple[Node, _Stops]:
-        subject = holds.inputs[0] if holds and holds.primitive.combine else holds or self._root
+        subject = holds.inputs[0] if holds and holds._primitive.combine else holds or self._root
         return subject, _Stops(self._known, self._held, holds)
 
     def _is_comfortable(self, steps: Sequence[Step], cost: int, room: int) -> bool:
@@ -211,7 +211,7 @@ class _Cutter:
                     self._held_bytes += size
                     yield node
                     continue
-                if repeated and rows > _REPEATS and not node.primitive.combine:
+                if repeated and rows > _REPEATS and not node._primitive.combine:
                     raise self._refusal(
                         readers[index], f"all of {signature(node)} in memory", 2 * size
                     )
@@ -219,12 +219,12 @@ class _Cutter:
 
     def _is_better_held(self, step: Step, entire: bool, subject: Node) -> bool:
         node = step.node
-        if node.primitive is READ:  # each window would fetch the same checksum chunks again
+        if node._primitive is READ:  # each window would fetch the same checksum chunks again
             small = node.nbytes * 8 <= subject.nbytes
             return node is not subject and (
                 small or not (all(step.region) and regions.is_contiguous(node.shape, step.region))
             )
-        if not node.primitive.combine:
+        if not node._primitive.combine:
             return False
         source, axis = node.inputs[0], node.attrs["axis"]
         slab = math.prod(source.shape[axis:]) * source.dtype.itemsize
@@ -277,7 +277,7 @@ class _Cutter:
 
 
 def _held_size(node: Node) -> int:
-    if not node.primitive.combine:
+    if not node._primitive.combine:
         return node.nbytes
     levels: int = node.inputs[0].shape[node.attrs["axis"]].bit_length()
     return node.nbytes * (levels + 1)  # a partial result for each level of the tree

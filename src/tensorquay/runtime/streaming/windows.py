@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
     @property
     def reads(self) -> bool:
-        return self.node.primitive is READ and not self.held
+        return self.node._primitive is READ and not self.held
 
     @property
     def nbytes(self) -> int:
@@ -42,7 +42,7 @@ class Step(NamedTuple):
         node = self.node
         if self.reads and node.dtype.hasobject:  # strings: the shape does not tell
             return node.nbytes + 2 * sum(piece.extent.length for piece in stored(node).pieces)
-        if self.inputs and node.primitive.window is None:
+        if self.inputs and node._primitive.window is None:
             return node.nbytes
         return regions.size_of(self.region) * node.dtype.itemsize
 
@@ -56,7 +56,7 @@ def stored(node: Node) -> StoredTensor:
 def expand(root: Node, region: Region, held: Container[Node]) -> list[Step]:
     """The steps that make `region` of `root`, in order, stopping at the nodes in `held`."""
     if not root.inputs:
-        return [Step(root, region, held=root.primitive is CONSTANT or root in held)]
+        return [Step(root, region, held=root._primitive is CONSTANT or root in held)]
     steps: list[Step] = []
     places: dict[tuple[Node, Region], int] = {}
     stack: list[tuple[Node, Region, Window | None]] = [(root, region, None)]
@@ -67,7 +67,7 @@ def expand(root: Node, region: Region, held: Container[Node]) -> list[Step]:
             step = Step(node, region, inputs, window.compute)
         elif (node, region) in places:
             continue
-        elif node.primitive is CONSTANT or node in held:
+        elif node._primitive is CONSTANT or node in held:
             step = Step(node, region, held=True)
         elif not node.inputs or not all(region):
             step = Step(node, region)
@@ -82,11 +82,11 @@ def expand(root: Node, region: Region, held: Container[Node]) -> list[Step]:
 
 
 def _window(node: Node, region: Region) -> Window:
-    if rule := node.primitive.window:
+    if rule := node._primitive.window:
         return rule(region, *node.inputs, **node.attrs)
     return Window(
         [(index, regions.whole(each.shape)) for index, each in enumerate(node.inputs)],
-        lambda *arrays: node.primitive.run(arrays, node.attrs)[regions.as_index(region)],
+        lambda *arrays: node._primitive.run(arrays, node.attrs)[regions.as_index(region)],
     )
 
 
@@ -99,10 +99,10 @@ def cost(steps: Sequence[Step]) -> int:
         if step.held or node.op in _VIEWS:
             continue
         results += size
-        if node.primitive is elementwise.FUSED:
+        if node._primitive is elementwise.FUSED:
             elements = min(regions.size_of(step.region), elementwise.BLOCK_ELEMENTS)
             scratch = max(scratch, 8 * elements * min(len(node.attrs["body"]), 4))
-        elif node.primitive is elementwise.CAST:
+        elif node._primitive is elementwise.CAST:
             if elementwise.saturation_limit(node.dtype):
                 scratch = max(scratch, 10 * regions.size_of(step.region))
         elif step.inputs:
@@ -148,16 +148,16 @@ def run(steps: Sequence[Step], reads: Sequence[Read], held: Mapping[Node, Array]
     for node, region, inputs, compute, is_held in steps:
         operands = [values[index] for index in inputs]
         if is_held:
-            source = node.attrs["value"] if node.primitive is CONSTANT else held[node]
+            source = node.attrs["value"] if node._primitive is CONSTANT else held[node]
             value = source[regions.as_index(region)]
-        elif node.primitive is READ:
+        elif node._primitive is READ:
             value = next(arrays)
         elif not all(region):
             value = np.empty(regions.shape_of(region), node.dtype)
         elif not inputs:
             no_value()
         else:
-            value = compute(*operands) if compute else node.primitive.run(operands, node.attrs)
+            value = compute(*operands) if compute else node._primitive.run(operands, node.attrs)
         values.append(value)
     if values[-1].shape != regions.shape_of(steps[-1].region):
         raise errors.InternalError(f"{steps[-1].node!r} made a window of shape {values[-1].shape}")
