@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tensorquay import errors
-from tensorquay.filesystems import FileSystem, MemoryFileSystem, RandomAccessFile
+from tensorquay.filesystems import FileSystem, MemoryFileSystem, RandomAccessFile, WritableFile
 from tensorquay.testing import FaultyFileSystem
 
 FILES = ["d/a", "d/b", "d/sub/c"]
@@ -186,3 +186,17 @@ def test_a_mover_that_loses_a_race_spares_the_winners_files():
     with pytest.raises(errors.NotFoundError):
         filesystem.rename_dir("x://old", "x://new")
     assert filesystem.is_file("x://new/f")
+
+
+def test_a_writers_own_attributes_do_not_disturb_the_base_class():
+    class Counting(WritableFile):
+        _position = 0
+
+        def _write(self, data):
+            self._position += len(data)
+
+        _publish = _discard = lambda self: None
+
+    with Counting("f") as file:
+        file.append(b"abc")
+        assert (file.tell(), file._position) == (3, 3)

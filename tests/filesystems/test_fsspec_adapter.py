@@ -177,3 +177,24 @@ def test_bad_arguments_are_refused():
         FsspecFileSystem("nosuch")
     with pytest.raises(errors.InvalidTypeError):
         FsspecFileSystem(3)
+
+
+def test_a_recursive_delete_does_not_look_up_each_file(protocol):
+    looks = []
+
+    def info(self, path):  # fsspec's default lists the parent, which would make this quadratic
+        looks.append(path)
+        return MemoryFileSystem.info(self, path)
+
+    kind = protocol(info=info)
+    kind().pipe({f"d/{number}": b"" for number in range(50)})
+    looks.clear()
+    tq.get_filesystem("odd://").delete_tree("odd://d")
+    assert kind.store == {} and len(looks) < 5
+
+
+def test_a_root_that_cannot_be_examined_remains_as_one_directory(tmp_path):
+    uri = f"{tmp_path}/{'x' * 300}"
+    with pytest.raises(errors.InvalidArgumentError) as raised:
+        FsspecFileSystem("file").delete_tree(uri)
+    assert (raised.value.undeleted_files, raised.value.undeleted_dirs) == ((), (uri,))

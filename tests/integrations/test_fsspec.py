@@ -1,6 +1,7 @@
 """Our filesystems as fsspec's, under fsspec's own abstract tests and ours."""
 
 import gzip
+import io
 import multiprocessing
 import pickle
 
@@ -11,7 +12,7 @@ from fsspec.tests import abstract
 
 import tensorquay as tq
 from tensorquay import errors
-from tensorquay.filesystems import MemoryFileSystem
+from tensorquay.filesystems import FileStat, MemoryFileSystem
 from tensorquay.integrations.fsspec import as_fsspec, register
 from tensorquay.testing import FaultyFileSystem
 
@@ -138,12 +139,15 @@ def test_a_failure_never_becomes_false_or_an_empty_listing(fs, backend):
             ask("d/sub")
 
 
-def test_a_name_that_exists_is_not_a_pattern(fs):
+def test_a_name_that_exists_is_not_a_pattern(fs, tmp_path):
     fs.pipe({"a1": b"plain", "a[1]": b"odd", "b1": b"", "b[1]": b""})
     assert fs.cat("a[1]") == b"odd"
+    fs.get("a[1]", f"{tmp_path}/got")
+    fs.copy("a[1]", "copied")
     fs.mv("a[1]", "moved")
     fs.rm("b[1]")
-    assert fs.cat("*") == {"a1": b"plain", "b1": b"", "moved": b"odd"}
+    assert fs.cat("*") == {"a1": b"plain", "b1": b"", "copied": b"odd", "moved": b"odd"}
+    assert (tmp_path / "got").read_bytes() == b"odd"
 
 
 def test_moves_lose_nothing(fs):
@@ -153,7 +157,7 @@ def test_moves_lose_nothing(fs):
     with pytest.raises(errors.InvalidArgumentError, match="into itself"):
         fs.mv("d", "d/inside", recursive=True)
     with pytest.raises(errors.InvalidArgumentError, match="one name"):
-        fs.mv("*/a", "all/")
+        fs.mv(["d/a", "other/a"], "all/")
     fs.mv("d", "other", recursive=True)
     assert fs.cat("", recursive=True, on_error="omit") == {
         "other/a": b"3",
@@ -183,3 +187,85 @@ def test_a_download_stays_inside_its_target(mocked_s3, tmp_path):
     with pytest.raises(tq.errors.InvalidArgumentError):
         fs.get_file(f"{mocked_s3}/d/../x", f"{tmp_path}/got/../x")
     assert not (tmp_path / "x").exists()
+
+
+TREE = ["d/a", "d/b.txt", "d/s/c", "e/a", "e/s/kept"]
+
+
+@pytest.mark.parametrize("scheme", ["file", "mem"])
+@pytest.mark.parametrize("target", ["new", "new/", "out", "out/"])
+@pytest.mark.parametrize(
+    "source", ["d/a", "d", "d/", "d/*", "d/**", "d/*.txt", "[de]/a", ["d/a"], ["d/a", "d/s/c"]]
+)
+def test_a_move_puts_files_where_a_copy_would(scheme, source, target, tmp_path, mem_root):
+    fs, outcomes = as_fsspec(scheme), []
+    for verb in ("copy", "mv"):
+        top = fs._strip_protocol(f"{tmp_path if scheme == 'file' else mem_root}/{verb}")
+        fs.pipe({f"{top}/{name}": name.encode() for name in [*TREE, "out/s/old"]})
+        given = [f"{top}/{s}" for s in source] if isinstance(source, list) else f"{top}/{source}"
+        getattr(fs, verb)(given, f"{top}/{target}", recursive=True)
+        outcomes.append({path[len(top) + 1 :]: fs.cat_file(path) for path in fs.find(top)})
+    copied, moved = outcomes
+    sources = {data.decode() for name, data in copied.items() if name != data.decode()}
+    assert sources and moved == {name: copied[name] for name in copied.keys() - sources}
+
+
+def test_a_directory_is_not_merged_into_one_that_holds_it(fs):
+    fs.pipe({"d/s/x": b"1", "d/s/s/x": b"2"})
+    with pytest.raises(errors.FailedPreconditionError):
+        fs.mv("d/s/", "d", recursive=True)
+    assert fs.cat(fs.find("d")) == {"d/s/x": b"1", "d/s/s/x": b"2"}
+
+
+@pytest.mark.parametrize("doomed", ["d/**", ["d", "d/a", "d/s", "d/s/c"]])
+def test_a_recursive_delete_may_name_a_directory_and_its_content(fs, doomed):
+    fs.pipe(dict.fromkeys(TREE, b""))
+    fs.rm(doomed, recursive=True)
+    assert fs.find("") == ["e/a", "e/s/kept"]
+
+
+def test_a_walk_hands_a_subdirectorys_failure_to_on_error(fs, backend):
+    fs.pipe(dict.fromkeys(TREE, b""))
+    backend.fail(lambda call: call.uri.endswith("d/s"))
+    failures = []
+    assert [top for top, _, _ in fs.walk("", on_error=failures.append)] == ["", "d", "e", "e/s"]
+    assert [type(failure) for failure in failures] == [errors.UnavailableError]
+
+
+def test_a_checksum_changes_with_the_content_even_if_size_and_time_do_not():
+    class Timeless(MemoryFileSystem):
+        def stat(self, uri):
+            found = super().stat(uri)
+            return FileStat(found.size, is_directory=found.is_directory)
+
+    fs, seen = as_fsspec(Timeless()), []
+    for data in (b"one", b"two"):
+        fs.pipe_file("f", data)
+        seen += [(fs.checksum("f"), fs.ukey("f")) for _ in range(2)]
+    assert seen[0] == seen[1] and seen[1][0] != seen[2][0] and seen[1][1] != seen[2][1]
+
+
+def test_a_create_only_upload_loses_to_a_file_that_arrives_meanwhile(fs, tmp_path):
+    class Rival(fsspec.callbacks.Callback):
+        def set_size(self, size):
+            fs.pipe_file("f", b"first")
+
+    (tmp_path / "f").write_bytes(b"second")
+    with pytest.raises(FileExistsError):
+        fs.put_file(str(tmp_path / "f"), "f", Rival(), mode="create")
+    with pytest.raises(errors.InvalidArgumentError, match="mode 'append'"):
+        fs.pipe_file("f", b"more", mode="append")
+    fs.get_file("f", outfile=(content := io.BytesIO()))
+    assert content.getvalue() == b"first"
+
+
+def test_the_options_that_every_fsspec_filesystem_takes_are_taken(restored_registry):
+    register("mem")
+    assert fsspec.filesystem("mem", listings_expiry_time=1, max_paths=9) == as_fsspec("mem")
+
+
+def test_a_small_object_on_s3_is_read_with_one_request(mocked_s3):
+    fs = as_fsspec("s3")
+    fs.pipe_file(f"{mocked_s3}/f", b"small")
+    counts = tq.metrics.Reader()
+    assert (fs.cat_file(f"{mocked_s3}/f"), counts.read("s3.requests")) == (b"small", 1)

@@ -27,7 +27,7 @@ class Tree:
 
     def owns(self, name: str) -> bool:
         """Whether `name` is really in the tree, and not just seen through a link."""
-        return self.linked.isdisjoint(_ancestors(name))
+        return self.linked.isdisjoint(ancestors(name))
 
 
 def scan(filesystem: FileSystem, uri: str) -> Tree:
@@ -41,7 +41,7 @@ def scan(filesystem: FileSystem, uri: str) -> Tree:
             if "\0" in name or not {"", ".", ".."}.isdisjoint(name.split("/")):
                 tree.refused[name] = "its name could lead outside the target, or onto another file"
                 continue
-            tree.directories.update(_ancestors(name))
+            tree.directories.update(ancestors(name))
             if not entry.stat.is_directory:
                 tree.files[name] = entry.stat
                 continue
@@ -68,6 +68,7 @@ def confine(filesystem: FileSystem, uri: str, top: str) -> None:
         raise errors.FailedPreconditionError(f"cannot write {uri}: a link leads it outside {top}")
 
 
-def _ancestors(name: str) -> list[str]:
+def ancestors(name: str) -> list[str]:
+    """The directories on the way to a path, outermost first."""
     parts = name.split("/")
     return ["/".join(parts[:depth]) for depth in range(1, len(parts))]

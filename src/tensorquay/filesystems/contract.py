@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import posixpath
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -192,31 +192,15 @@ class FileSystem:
 
         The error's `undeleted_files` lists the rest.
         """
-
-        def attempt(uri: str) -> errors.Error | None:
-            try:
-                self.delete_file(uri)
-            except errors.NotFoundError:
-                pass
-            except errors.Error as error:
-                return error
-            return None
-
-        workers = self.capabilities.concurrency if self.capabilities.remote else 1
-        outcomes = zip(files, parallel_map(attempt, files, workers), strict=True)
-        if failures := {uri: error for uri, error in outcomes if error is not None}:
-            raise incomplete_delete(next(iter(failures.values())), list(failures))
+        delete_each(self.delete_file, files, self.capabilities)
 
     def delete_tree(self, uri: str) -> None:
         """Deletes a file, or a directory and all in it, carrying on past failures.
 
         The error's `undeleted_files` and `undeleted_dirs` list what remains.
         """
-        try:
+        with examining_root(uri):
             is_directory = self.stat(uri).is_directory
-        except errors.Error as error:
-            error.undeleted_dirs = (uri,)
-            raise
         if not is_directory:
             self.delete_files([uri])
             return
@@ -229,7 +213,7 @@ class FileSystem:
                 for entry in self.list_dir(directory):
                     enter = entry.stat.is_directory and not entry.is_link
                     (directories if enter else children).append(uris.join(directory, entry.name))
-                self.delete_files(children)
+                self._delete_found(children)
             except errors.NotFoundError:
                 pass
             except errors.Error as error:
@@ -321,11 +305,15 @@ class FileSystem:
         """Removes what `list_staged` found, if it is still there."""
         self.delete_files([staged.uri])
 
+    def _delete_found(self, files: Sequence[str]) -> None:
+        """`delete_files`, for what a listing has just shown to be files."""
+        self.delete_files(files)
+
     def _delete_listed(
         self, root: str, files: Sequence[str], directories: Sequence[str], *, itself: bool
     ) -> None:
         """Deletes these names under `root`, and nothing that has appeared there since."""
-        self.delete_files([uris.join(root, name) for name in files])
+        self._delete_found([uris.join(root, name) for name in files])
         emptied = [uris.join(root, name) for name in reversed(directories)]
         for directory in [*emptied, root] if itself else emptied:
             with contextlib.suppress(errors.NotFoundError):
@@ -358,6 +346,36 @@ def copy_bytes(reader: RandomAccessFile, writer: WritableFile, step: int) -> Non
     buffer = memoryview(bytearray(min(step, reader.size)))
     for offset in range(0, reader.size, step):
         writer.append(buffer[: reader.read_into(offset, buffer)])
+
+
+@contextlib.contextmanager
+def examining_root(uri: str) -> Iterator[None]:
+    """For the start of a `delete_tree`: a failure leaves the root, as one directory."""
+    try:
+        yield
+    except errors.Error as error:
+        error.undeleted_dirs = (uri,)
+        raise
+
+
+def delete_each(
+    delete: Callable[[str], None], files: Sequence[str], capabilities: Capabilities
+) -> None:
+    """`FileSystem.delete_files`, with a call of `delete` for each."""
+
+    def attempt(uri: str) -> errors.Error | None:
+        try:
+            delete(uri)
+        except errors.NotFoundError:
+            pass
+        except errors.Error as error:
+            return error
+        return None
+
+    workers = capabilities.concurrency if capabilities.remote else 1
+    outcomes = zip(files, parallel_map(attempt, files, workers), strict=True)
+    if failures := {uri: error for uri, error in outcomes if error is not None}:
+        raise incomplete_delete(next(iter(failures.values())), list(failures))
 
 
 def incomplete_delete(

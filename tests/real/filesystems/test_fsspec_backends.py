@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 
 import aiohttp  # noqa: F401 (if it is missing, fail)
+import fsspec
 import numpy as np
 import pytest
 import s3fs
@@ -205,3 +206,12 @@ def test_s3fs_is_never_asked_to_create_a_bucket(bucket, mocked_s3):
     with pytest.raises(errors.NotFoundError):
         tq.save(f"{bucket}-typo/run", {"w": np.ones(1)})
     assert not tq.get_filesystem(mocked_s3).exists(f"{mocked_s3}-typo")
+
+
+@pytest.mark.parametrize("backend", ["http", "https", fsspec.filesystem("https")])
+def test_an_https_uri_is_never_sent_in_the_clear(site, backend):
+    fs = FsspecFileSystem(backend)
+    with pytest.raises(errors.UnavailableError):  # the server speaks no TLS
+        fs.stat(f"{site.url}/f".replace("http", "https"))
+    assert site.requests == []
+    assert fs.stat(f"{site.url}/f").size == len(DATA)

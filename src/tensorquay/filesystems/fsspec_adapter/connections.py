@@ -30,8 +30,10 @@ class Connections:
             self.protocol = backend
             self._class = _class_for(backend)
         elif isinstance(backend, fsspec.AbstractFileSystem) and not options:
-            protocols = backend.protocol
-            self.protocol = protocols if isinstance(protocols, str) else protocols[0]
+            protocols = (
+                [backend.protocol] if isinstance(backend.protocol, str) else backend.protocol
+            )
+            self.protocol = "https" if "https" in protocols else protocols[0]
             self._class, self._given = type(backend), backend
         else:
             raise errors.InvalidTypeError(
@@ -50,7 +52,10 @@ class Connections:
 
     def locate(self, uri: str) -> tuple[dict[str, Any], str]:
         """The options that `uri` carries, such as a host, and its path. Nothing is opened."""
-        url = f"{self.protocol}://{uris.split(uri)[1]}"
+        scheme, rest = uris.split(uri)
+        # One class serves http and https, and must not be given one for the other.
+        ours = self.profile.web and scheme in ("http", "https")
+        url = f"{scheme if ours else self.protocol}://{rest}"
         with reporting("parse", uri):
             if self._given is not None:
                 return {}, self._given._strip_protocol(url)

@@ -10,12 +10,12 @@ import contextlib
 import datetime
 import posixpath
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tensorquay import errors
 from tensorquay.filesystems import uris
-from tensorquay.filesystems.contract import FileSystem
+from tensorquay.filesystems.contract import FileSystem, delete_each, examining_root
 from tensorquay.filesystems.fsspec_adapter import web
 from tensorquay.filesystems.fsspec_adapter.connections import Connections
 from tensorquay.filesystems.fsspec_adapter.failures import reporting
@@ -80,11 +80,18 @@ class FsspecFileSystem(FileSystem):
         return (entry for name, entry in entries.items() if name and name.startswith(prefix))
 
     def delete_file(self, uri: str) -> None:
-        from fsspec.asyn import AsyncFileSystem
-
         self._refuse_on_the_web("delete", uri)
         if not self._is_link(uri):
             self._file_info("delete", uri)  # object stores would report success
+        self._unlink(uri)
+
+    def _delete_found(self, files: Sequence[str]) -> None:
+        """With no look at each file, which on some backends lists its whole directory."""
+        delete_each(self._unlink, files, self.capabilities)
+
+    def _unlink(self, uri: str) -> None:
+        from fsspec.asyn import AsyncFileSystem
+
         with self._connections.using("delete", uri) as (backend, path):
             # Without a call for one file, fsspec falls back on the one that expands patterns.
             if getattr(type(backend), "_rm_file", None) is not AsyncFileSystem._rm_file:
@@ -121,7 +128,9 @@ class FsspecFileSystem(FileSystem):
         return f"{carried.get('host', '')}:{carried.get('port', '')}/{path.strip('/')}".rstrip("/")
 
     def delete_tree(self, uri: str) -> None:
-        if self._is_link(uri):
+        with examining_root(uri):
+            is_link = self._is_link(uri)
+        if is_link:
             self.delete_files([uri])
         else:
             super().delete_tree(uri)

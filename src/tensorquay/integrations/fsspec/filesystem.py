@@ -1,4 +1,4 @@
-"""Any tensorquay filesystem as an fsspec one, for pandas, pyarrow, dask and the like."""
+"""fsspec's filesystem interface, over one of ours."""
 
 from __future__ import annotations
 
@@ -7,15 +7,14 @@ import datetime
 import glob
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import fsspec
 from fsspec.callbacks import DEFAULT_CALLBACK
 from fsspec.compression import compr
 from fsspec.core import get_compression
-from fsspec.registry import known_implementations, registry
-from fsspec.utils import isfilelike
+from fsspec.utils import isfilelike, tokenize
 
 from tensorquay import errors
 from tensorquay.files.views import cached_filesystem
@@ -29,39 +28,17 @@ from tensorquay.filesystems import (
     uris,
 )
 from tensorquay.filesystems.caching import CachingFileSystem
-from tensorquay.integrations.fsspec_files import Compressor, Deferred, SizedReader
+from tensorquay.integrations.fsspec import moving
+from tensorquay.integrations.fsspec.files import Compressor, Deferred, SizedReader
 from tensorquay.plugins import registry as schemes
 
-__all__ = ["as_fsspec", "register"]
-
 _READ_BUFFER = 32 << 10  # remote reads have the block cache behind this
+# Any fsspec filesystem takes these, and with no listings cache they change nothing. To ignore
+# others, such as credentials or an endpoint, would send data to the wrong place.
+_IDLE_OPTIONS = {"auto_mkdir", "use_listings_cache", "listings_expiry_time", "max_paths"}
 
 
-def as_fsspec(filesystem: str | FileSystem) -> Any:
-    """An fsspec filesystem over one of our schemes, such as "s3", or over a `FileSystem`."""
-    protocol = filesystem.lower() if isinstance(filesystem, str) else "tensorquay"
-    return _bind(protocol, filesystem)()
-
-
-def register(
-    protocol: str, filesystem: str | FileSystem | None = None, *, replace: bool = False
-) -> None:
-    """Makes fsspec serve ``protocol://`` from `filesystem`: by default, our scheme of that name.
-
-    To take over a protocol that fsspec knows, such as "s3" from s3fs, pass `replace`.
-    """
-    bound = _bind(protocol, protocol if filesystem is None else filesystem)
-    current = registry.get(protocol)
-    if current and getattr(current, "_source", None) == bound._source:
-        return
-    if (current or protocol in known_implementations) and not replace:
-        raise errors.AlreadyExistsError(
-            f"cannot register {protocol}:// with fsspec: it is taken; pass replace=True"
-        )
-    fsspec.register_implementation(protocol, bound, clobber=True)
-
-
-def _bind(protocol: str, source: str | FileSystem) -> type[_Adapter]:
+def bind(protocol: str, source: str | FileSystem) -> type[_Adapter]:
     """A class for one protocol, since fsspec parses paths in class methods."""
     for name in (protocol, source):
         if not isinstance(name, FileSystem) and not uris.SCHEME.fullmatch(str(name)):
@@ -77,7 +54,7 @@ def _bind(protocol: str, source: str | FileSystem) -> type[_Adapter]:
 
 
 def _restore(protocol: str, source: str | FileSystem) -> Any:
-    return _bind(protocol, source)()
+    return bind(protocol, source)()
 
 
 class _Adapter(fsspec.AbstractFileSystem):  # type: ignore[misc]
@@ -90,9 +67,7 @@ class _Adapter(fsspec.AbstractFileSystem):  # type: ignore[misc]
     _view: ClassVar[FileSystem | None]
 
     def __init__(self, **storage_options: Any) -> None:
-        # fsspec passes some of its own, such as auto_mkdir. To ignore credentials or an endpoint
-        # would send data to the wrong place.
-        if unknown := storage_options.keys() - {"auto_mkdir", "use_listings_cache"}:
+        if unknown := storage_options.keys() - _IDLE_OPTIONS:
             raise errors.InvalidArgumentError(
                 f"{self.protocol}:// takes no storage options, such as {min(unknown)!r}: "
                 "configure the tensorquay filesystem instead"
@@ -159,7 +134,9 @@ class _Adapter(fsspec.AbstractFileSystem):  # type: ignore[misc]
         on_error: Any = None,
         **kwargs: Any,
     ) -> Iterator[Any]:
-        yield from super().walk(path, maxdepth, topdown, on_error or _unless_missing, **kwargs)
+        # fsspec hands only the other keywords down to subdirectories.
+        on_error = kwargs.setdefault("_on_error", on_error or _unless_missing)
+        yield from super().walk(path, maxdepth, topdown, on_error, **kwargs)
 
     def exists(self, path: str, **kwargs: Any) -> bool:
         return self._backend.exists(self._uri(path))
@@ -172,6 +149,17 @@ class _Adapter(fsspec.AbstractFileSystem):  # type: ignore[misc]
 
     def modified(self, path: str) -> datetime.datetime:
         return datetime.datetime.fromtimestamp(self.info(path)["mtime"], datetime.UTC)
+
+    def checksum(self, path: str) -> int:
+        return int(self.ukey(path), 16)
+
+    def ukey(self, path: str) -> str:
+        """With the file's version, since a size and a time can outlast a rewrite."""
+        info, version = self.info(path), ""
+        if info["type"] == "file":
+            with self._backend.open_read(self._uri(path)) as file:
+                version = file.version
+        return str(tokenize(info, version))
 
     def expand_path(
         self, path: Any, recursive: bool = False, maxdepth: int | None = None, **kwargs: Any
@@ -210,8 +198,22 @@ class _Adapter(fsspec.AbstractFileSystem):  # type: ignore[misc]
     def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None) -> None:
         if recursive and maxdepth is not None:
             raise errors.UnimplementedError(f"cannot delete {path} to a limited depth")
-        for each in reversed(self.expand_path(path)):
+        paths = self.expand_path(path)
+        for each in moving.outermost(paths) if recursive else paths:
             (self._backend.delete_tree if recursive else self._backend.delete_file)(self._uri(each))
+
+    def copy(self, path1: Any, path2: Any, *args: Any, **kwargs: Any) -> None:
+        super().copy(*self._literally(path1, path2, self.isdir), *args, **kwargs)
+
+    def get(self, rpath: Any, lpath: Any, *args: Any, **kwargs: Any) -> None:
+        super().get(*self._literally(rpath, lpath, os.path.isdir), *args, **kwargs)
+
+    def _literally(self, source: Any, target: Any, isdir: Callable[[str], bool]) -> tuple[Any, Any]:
+        """The ends of a copy. For a file named like a pattern, fsspec makes `target` its parent."""
+        odd = isinstance(source, str) and isinstance(target, str) and glob.has_magic(source)
+        if odd and self.isfile(source) and not (target.endswith("/") or isdir(target)):
+            return [source], [target]
+        return source, target
 
     def cp_file(self, path1: str, path2: str, **kwargs: Any) -> None:
         if self.info(path1)["type"] == "directory":
@@ -220,16 +222,26 @@ class _Adapter(fsspec.AbstractFileSystem):  # type: ignore[misc]
             self._make_parents(self._uri(path2))
             self._backend.copy_file(self._uri(path1), self._uri(path2))
 
-    def put_file(self, lpath: str, rpath: str, *args: Any, **kwargs: Any) -> None:
+    def put_file(
+        self,
+        lpath: str,
+        rpath: str,
+        callback: Any = DEFAULT_CALLBACK,
+        mode: str = "overwrite",
+        **kwargs: Any,
+    ) -> None:
         if os.path.isdir(lpath):
             self._backend.create_dirs(self._uri(rpath))
-        else:
-            super().put_file(lpath, rpath, *args, **kwargs)
+            return
+        with open(lpath, "rb") as source, self.open(rpath, _binary_mode(mode, rpath)) as copy:
+            callback.set_size(os.fstat(source.fileno()).st_size)
+            while data := source.read(self.blocksize):
+                callback.relative_update(copy.write(data))
 
     def get_file(
         self,
         rpath: str,
-        lpath: Any,
+        lpath: Any = None,
         callback: Any = DEFAULT_CALLBACK,
         outfile: Any = None,
         **kwargs: Any,
@@ -253,36 +265,31 @@ class _Adapter(fsspec.AbstractFileSystem):  # type: ignore[misc]
             while data := source.read(self.blocksize):
                 callback.relative_update(copy.write(data))
 
-    def mv(self, path1: Any, path2: Any, recursive: bool = False, **kwargs: Any) -> None:
-        """Renames, since fsspec's copy and delete loses a file that is moved onto itself."""
-        if kwargs.get("maxdepth") is not None:
+    def mv(
+        self,
+        path1: Any,
+        path2: Any,
+        recursive: bool = False,
+        maxdepth: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if maxdepth is not None:
             raise errors.UnimplementedError(f"cannot move {path1} to a limited depth")
-        if isinstance(path2, list):
-            moves = list(zip(path1, path2, strict=True))
-        else:
-            sources = self.expand_path(path1)
-            if sources == [target := self._strip_protocol(path2)]:
-                return
-            into = len(sources) > 1 or str(path2).endswith("/") or self.isdir(target)
-            moves = [(s, uris.join(target, uris.basename(s)) if into else target) for s in sources]
-            if len({new for _, new in moves}) < len(moves):
-                raise errors.InvalidArgumentError(f"cannot move {path1}: two files have one name")
-        for old, new in moves:
-            backend = self._backend
+        for old, new in moving.plan(self, path1, path2):
             is_directory = self.info(old)["type"] == "directory"
             self._make_parents(self._uri(new))
-            rename = backend.rename_dir if is_directory else backend.rename_file
-            rename(self._uri(old), self._uri(new))
+            moving.move(self._backend, self._uri(old), self._uri(new), is_directory=is_directory)
 
     def cat_file(
         self, path: str, start: int | None = None, end: int | None = None, **kwargs: Any
     ) -> bytes:
-        with self._backend.open_read(self._uri(path)) as file:
+        options = ReadOptions(prefetch=int(self._backend.capabilities.remote and not start))
+        with self._backend.open_read(self._uri(path), options) as file:
             first, last, _ = slice(start, end).indices(file.size)
             return file.read(first, max(last - first, 0))
 
     def pipe_file(self, path: str, value: Any, mode: str = "overwrite", **kwargs: Any) -> None:
-        with self.open(path, "xb" if mode == "create" else "wb") as file:
+        with self.open(path, _binary_mode(mode, path)) as file:
             file.write(value)
 
     def open(
@@ -338,6 +345,14 @@ def _describe(path: str, stat: FileStat, is_link: bool = False) -> dict[str, Any
     # fsspec's walks enter whatever is called a directory, and links can make a loop.
     kind = "file" if not stat.is_directory else "link" if is_link else "directory"
     return {"name": path, "size": stat.size, "type": kind, "mtime": stat.mtime_ns / 1e9}
+
+
+def _binary_mode(mode: str, path: str) -> str:
+    if mode not in ("overwrite", "create"):
+        raise errors.InvalidArgumentError(
+            f"cannot write {path} in mode {mode!r}: use 'overwrite' or 'create'"
+        )
+    return "xb" if mode == "create" else "wb"
 
 
 def _unless_missing(error: OSError) -> None:
