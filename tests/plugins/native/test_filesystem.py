@@ -319,3 +319,10 @@ def test_a_forked_child_starts_its_own_filesystem_and_cleans_up_only_that(probe)
     assert result.returncode == 0, result.stderr
     child = ["init", "reader cleanup", "cleanup"]
     assert probe.lifecycle() == ["init", *child, "reader cleanup", "cleanup"]
+
+
+def test_a_root_that_cannot_be_examined_remains_as_one_directory(probe):
+    uri = f"{probe.root}/{'x' * 300}"
+    with pytest.raises(errors.InvalidArgumentError) as raised:
+        probe.load().delete_tree(uri)
+    assert (raised.value.undeleted_files, raised.value.undeleted_dirs) == ((), (uri,))

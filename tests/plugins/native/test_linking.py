@@ -1,5 +1,6 @@
 """Which files load, what they bind to, and what is said of the rest."""
 
+import os
 import random
 import shutil
 import sys
@@ -169,3 +170,15 @@ def test_without_the_c_libraries_both_features_say_what_is_missing(probe, monkey
         tq.load_plugin(probe.path)
     with pytest.raises(errors.UnimplementedError, match="TensorFlow.*install a C compiler"):
         tensorflow.register("s3")
+
+
+def test_each_library_is_loaded_anew_and_none_keeps_a_descriptor(tmp_path, capfd):
+    paths = [plugin_that_runs(f'fputs("{n}", stderr)', tmp_path / f"{n}.so") for n in range(2)]
+    broken = plugin_that_runs("absent()", tmp_path / "x.so", declarations="void absent(void);")
+    before = len(os.listdir("/proc/self/fd"))
+    with pytest.raises(errors.FailedPreconditionError, match="x.so: undefined symbol: absent"):
+        tq.load_plugin(broken)
+    for path in paths:
+        tq.load_plugin(path, replace=True)
+    assert capfd.readouterr().err == "01"
+    assert len(os.listdir("/proc/self/fd")) <= before

@@ -15,6 +15,6 @@ def test_retention_and_collection_leave_no_empty_directories(probe):
     assert [path.name for path in probe.directory.iterdir()] == ["step-000000002"]
     (probe.directory / "step-000000007").mkdir()
     (probe.directory / "step-000000008").mkdir()
-    probe.put("step-000000008/.lease-0123456789abcdef-1", b"")
+    probe.put("step-000000008/.lease-v1-0123456789abcdef-1", b"")
     assert [leftover.kind for leftover in run.collect(grace=0)] == ["directory", "lease"]
     assert [path.name for path in probe.directory.iterdir()] == ["step-000000002"]

@@ -27,7 +27,7 @@ from tensorquay.filesystems import (
     WriteOptions,
     uris,
 )
-from tensorquay.filesystems.contract import copy_bytes, incomplete_delete
+from tensorquay.filesystems.contract import copy_bytes, examining_root, incomplete_delete
 from tensorquay.plugins.native import abi, files
 from tensorquay.plugins.native.store import Store
 from tensorquay.threads import parallel_map
@@ -304,9 +304,8 @@ class NativeFileSystem(FileSystem):
                 f"cannot delete {uri}: the plugin takes that for its root; "
                 "a path needs a third slash, as in scheme:///path"
             )
-        if not self.exists(uri):
-            super().delete_tree(uri)  # which reports it
-            return
+        with examining_root(uri):
+            self.stat(uri)
         try:
             counts = ctypes.c_uint64(), ctypes.c_uint64()
             self._store.call("delete_recursively", "delete", uri, *counts)

@@ -7,10 +7,13 @@ functions first. The file itself is untouched, and TensorFlow can load it in the
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from tensorquay import errors
@@ -23,6 +26,8 @@ ENTRY_POINT = "TF_InitPlugin"
 _THEIRS = "libtensorflow_framework.so.2"
 _OURS = "libtensorquay_framework.so.2"  # the SONAME in setup.py; it must be of the same length
 _TENSORFLOW_SYMBOL = re.compile(r"(TF|TFE|TSL)_|_Z[A-Z]*(3tsl|10tensorflow)")
+
+_serial_numbers = itertools.count()
 
 
 def _support_path() -> str:
@@ -66,12 +71,12 @@ def link(path: str) -> ctypes.CDLL:
     origin = os.path.dirname(path)
     search_path = plugin.search_path.replace("${ORIGIN}", origin).replace("$ORIGIN", origin)
     try:
-        copy = _in_memory(os.path.basename(path), plugin.image)
-        needed = [_OURS, *_preloaded_allocator(), copy, *plugin.needed]
-        bundle = _in_memory("bundle", elf.bundle(plugin, needed, search_path))
-        return ctypes.CDLL(bundle, os.RTLD_LOCAL | os.RTLD_DEEPBIND)
+        with _in_memory(os.path.basename(path), plugin.image) as copy:
+            needed = [_OURS, *_preloaded_allocator(), copy, *plugin.needed]
+            with _in_memory("bundle", elf.bundle(plugin, needed, search_path)) as bundle:
+                return ctypes.CDLL(bundle, os.RTLD_LOCAL | os.RTLD_DEEPBIND)
     except OSError as cause:
-        reason = re.sub(r"^/proc/self/fd/\d+: ", "", str(cause))
+        reason = re.sub(r"^/proc/self/fd/[./]+\d+: ", "", str(cause))
         raise errors.FailedPreconditionError(
             f"cannot load the plugin {path}: {printable(reason)}"
         ) from None
@@ -96,12 +101,16 @@ def _read(path: str, architecture: str) -> elf.SharedLibrary:
     return plugin
 
 
-def _in_memory(name: str, content: bytes | bytearray) -> str:
-    # Never closed: the linker knows a library by its path, so the number must not be reused.
-    descriptor = os.memfd_create(name[:48])
-    with open(descriptor, "wb", closefd=False) as file:
+@contextlib.contextmanager
+def _in_memory(name: str, content: bytes | bytearray) -> Iterator[str]:
+    """A path that leads to `content` within the block, and that no other library has had."""
+    # The linker knows a library by the text of its path, and descriptors' numbers are reused. So
+    # each path spells out a serial number, in steps that lead nowhere.
+    steps = "".join("./" if bit == "0" else ".//" for bit in f"{next(_serial_numbers):b}")
+    with open(os.memfd_create(name[:48]), "wb") as file:
         file.write(content)
-    return f"/proc/self/fd/{descriptor}"
+        file.flush()
+        yield f"/proc/self/fd/{steps}{file.fileno()}"
 
 
 def _preloaded_allocator() -> list[str]:
