@@ -4,6 +4,7 @@ import os
 import threading
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import tensorquay as tq
@@ -180,3 +181,13 @@ def test_a_forked_child_does_not_wait_for_its_parents_fetches(held_readahead):
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_save_ends_the_kept_stat_results_too(remote, mount):
+    uri = mount(remote) + "w.npy"
+    tq.cache.configure(stat_max_age=1000)
+    lengths = []
+    for count in (1, 2):
+        tq.save(uri, np.zeros(count, np.uint8))
+        lengths.append(tq.gfile.stat(uri).length)
+    assert lengths[1] == lengths[0] + 1

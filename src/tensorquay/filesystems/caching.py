@@ -12,7 +12,7 @@ from tensorquay import errors
 from tensorquay.cache import process
 from tensorquay.cache.reader import BlockReader
 from tensorquay.filesystems.contract import FileSystem
-from tensorquay.filesystems.handles import RandomAccessFile, WritableFile
+from tensorquay.filesystems.handles import RandomAccessFile, WritableFile, write_count
 from tensorquay.filesystems.records import Capabilities, FileStat, ReadOptions, WriteOptions
 from tensorquay.filesystems.wrapper import FileSystemWrapper
 
@@ -57,9 +57,8 @@ class CachingFileSystem(FileSystemWrapper):
         return file
 
     def stat(self, uri: str) -> FileStat:
-        return cast(
-            FileStat, process.current().stats.get((self, uri), lambda: self.inner.stat(uri))
-        )
+        key = self, uri, write_count()  # tensors are saved past this wrapper
+        return cast(FileStat, process.current().stats.get(key, lambda: self.inner.stat(uri)))
 
     def _forward(self, operation: str, *args: Any, **kwargs: Any) -> Any:
         if operation not in _CHANGES:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from types import TracebackType
@@ -145,6 +146,20 @@ def after_bytes(buffers: Sequence[memoryview], count: int) -> list[memoryview]:
     return []
 
 
+_numbers = itertools.count(1)  # unlike +=, it never gives two threads one number
+_writes = 0
+
+
+def write_count() -> int:
+    """A number that moves on whenever a writer in this process may have changed a file."""
+    return _writes
+
+
+def _count_write() -> None:
+    global _writes
+    _writes = next(_numbers)
+
+
 class Publisher:
     """A ``with`` block that closes on success, and aborts on an exception."""
 
@@ -242,10 +257,12 @@ class WritableFile(Publisher, abc.ABC):
     def flush(self) -> None:
         """Makes appended bytes visible in append mode. It never publishes a new file."""
         self._or_abort(self._flush)
+        _count_write()
 
     def sync(self) -> None:
         """As `flush`, and waits until the backend has the bytes on stable storage, if it can."""
         self._or_abort(self._sync)
+        _count_write()
 
     def close(self) -> None:
         """Publishes the file. Closing again, or after `abort`, does nothing.
@@ -267,6 +284,7 @@ class WritableFile(Publisher, abc.ABC):
             self.abort()
             raise
         self.closed = True
+        _count_write()
 
     def abort(self) -> None:
         """Gives up the write. It does not raise: what it cannot remove is a `StagedWrite`."""
@@ -276,6 +294,7 @@ class WritableFile(Publisher, abc.ABC):
             if self.__pid == os.getpid():
                 with contextlib.suppress(Exception):
                     self._discard()
+            _count_write()  # a call that failed may have taken effect
 
     def _or_abort(self, hook: Callable[..., None], *args: object) -> None:
         if self.closed:

@@ -125,3 +125,12 @@ def test_makedirs_refuses_a_path_through_a_file(root, fill, held):
     with pytest.raises(NotADirectoryError):
         gfile.makedirs(fill(root, {"f": b"x"}) + "/f/a/b")
     assert held(root) == {"f": b"x"}
+
+
+def test_a_failed_precondition_is_not_taken_for_a_missing_directory(mount):
+    faulty = FaultyFileSystem(MemoryFileSystem())
+    faulty.fail(lambda call: call.operation == "list_dir", error=errors.FailedPreconditionError)
+    for top in (mount(faulty), mount(lambda: 1 / 0)):  # the second cannot start
+        for ask in (gfile.listdir, lambda top: list(gfile.walk(top))):
+            with pytest.raises(errors.FailedPreconditionError):
+                ask(top)

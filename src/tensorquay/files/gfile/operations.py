@@ -63,9 +63,12 @@ def listdir(path: Path) -> list[str]:
 
 
 def _entries(uri: str) -> list[Entry]:
+    filesystem = cached_filesystem(uri)
     try:
-        return sorted(cached_filesystem(uri).list_dir(uri), key=lambda entry: entry.name)
+        return sorted(filesystem.list_dir(uri), key=lambda entry: entry.name)
     except errors.FailedPreconditionError as cause:
+        if filesystem.is_directory(uri):  # then it is a failure, and not a file in the way
+            raise
         raise errors.NotFoundError(f"cannot find the directory {uri}: {cause}") from None
 
 
