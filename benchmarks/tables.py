@@ -1,11 +1,43 @@
 """Results as Markdown. Losses to a peer and missed targets are bold."""
 
+from collections import defaultdict
+
 from benchmarks.suites import TITLES
 
 HEADER = (
     "| Job | tensorquay | Best peer | Speed-up | Limit | Cost over limit | Target |\n"
     "|---|--:|---|--:|---|--:|---|"
 )
+
+
+def full(runs):
+    lines = [HEADER]
+    for suite in TITLES:
+        lines.append(heading(suite, suite in runs))
+        lines += map(row, runs[suite].results if suite in runs else ())
+    return "\n".join(lines)
+
+
+def headline(runs):
+    """The few rows that the README shows. Which they are is fixed before they are measured."""
+    lines = ["| Job | tensorquay | Best peer | Speed-up |", "|---|--:|---|--:|"]
+    for result in (result for run in runs.values() for result in run.results if result.headline):
+        figures = _figure(result.ours, result.unit), _best(result.peers, result.unit)
+        lines.append(_line(result.headline, *figures, _bold(ratio(result.speedup), lost(result))))
+    return "\n".join(lines)
+
+
+def setups(runs):
+    """The hardware and the software, with the suites named if they did not all share them."""
+    lines = []
+    for kind in ("hardware", "software"):
+        suites = defaultdict(list)
+        for suite, run in runs.items():
+            suites[getattr(run, kind)].append(f"`{suite}`")
+        for setup, names in suites.items():
+            which = f" of {', '.join(names)}" if len(suites) > 1 else ""
+            lines.append(f"- **{kind.title()}{which}:** {setup}.")
+    return "\n".join(lines)
 
 
 def heading(suite, measured=True):

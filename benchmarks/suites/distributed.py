@@ -6,43 +6,40 @@ Each figure runs from a barrier to a barrier. Only tensorquay computes and verif
 import itertools
 import os
 import shutil
-import statistics
 import time
 import warnings
-from collections import defaultdict
-from functools import partial
+from functools import cache, partial
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from s3torchconnector import S3ClientConfig
+from s3torchconnector._s3client import S3Client
+from s3torchconnector.dcp import S3StorageReader, S3StorageWriter
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import tensorquay as tq
-from benchmarks.measuring import ROUNDS, Comparison, race
+from benchmarks.bare_s3 import bare_gets, bare_puts
+from benchmarks.limits import raw_read, raw_write
+from benchmarks.measuring import level_memory, take_turns
 from benchmarks.models import gpt2
+from benchmarks.results import Result
 from harness.gloo import launch
 from harness.proxy import shaped_s3
 
-PEER = "torch.distributed.checkpoint"
+PEER = "torch DCP"
 RANKS = 2
+RANK_MEMORY = 600 << 20  # a copy of a rank's share, and its page cache
+REGION = "us-east-1"
 
 
 def run(scratch):
     weights = gpt2()
-    yield from comparisons("disk", PEER, on_disk, weights, scratch)
-    with shaped_s3() as link:
-        yield from comparisons("S3", f"{PEER} with s3fs", on_s3, weights, link.uri)
-
-
-def comparisons(where, peer, program, *arguments):
-    for job, times in launch(RANKS, program, *arguments)[0].items():
-        ours = times.pop("ours")
-        job = f"{job}: GPT-2 on {RANKS} ranks, {where}"
-        if bare := times.pop("bare", None):
-            yield Comparison(job, ours, "the disk: bare writes and fsync", bare)
-        yield Comparison(job, ours, f"{peer}, at its best", min(times.values()), at_least=1.5)
+    yield from launch(RANKS, on_disk, weights, scratch)[0]
+    with shaped_s3(lean=True) as link:
+        yield from launch(RANKS, on_s3, weights, link)[0]
 
 
 def on_disk(rank, weights, scratch):
@@ -63,51 +60,78 @@ def on_disk(rank, weights, scratch):
 
         return {
             "ours": lambda: tq.CheckpointManager(ours, durable=durable).save(0, state),
-            **{threads: partial(peer, threads) for threads in (1, 2)},
+            PEER: [partial(peer, threads) for threads in (1, 2)],
         }
 
-    def bare():
-        with open(ours / str(rank), "wb", buffering=0) as file:
-            for tensor in state.values():
-                file.write(tensor.to_local().numpy())
-            os.fsync(file.fileno())
-
-    results = {
-        "Durable save": race_together({"bare": bare, **savers(True)}, before=empty),
-        "Save with no fsync": race_together(savers(False), before=empty),
-    }
-    savers(False)["ours"]()  # beside the peer's last
-    for job, axis in (("Restore", 0), ("Restore into another layout", -1)):
+    size, results = sum(array.nbytes for array in weights.values()), []
+    for job, durable, limit in (
+        ("Save GPT-2 to disk", True, "raw write + fsync"),
+        ("Save GPT-2 to disk, no fsync", False, "raw write"),
+    ):
+        raw = raw_write(ours, size, durable=durable, split=True)
+        results.append(compare(job, savers(durable), limit, raw, before=empty))
+    empty()
+    dist.barrier()
+    savers(True)["ours"]()
+    savers(True)[PEER][0]()
+    raw = raw_read(ours, ready=True)
+    for job, axis in (("Restore GPT-2 from disk", 0), ("Restore it into another layout", -1)):
         into = sharded(weights, axis)
         restorers = {
             "ours": lambda into=into: tq.CheckpointManager(ours).restore(into=into),
-            "theirs": lambda into=into: dcp.load(into, checkpoint_id=theirs),
+            PEER: lambda into=into: dcp.load(into, checkpoint_id=theirs),
         }
         require_restored(restorers, into, sharded(weights, axis))
-        results[job] = race_together(restorers)
+        results.append(compare(job, restorers, "raw read", raw))
     return results
 
 
-def on_s3(rank, weights, uri):
+def on_s3(rank, weights, link):
     warnings.filterwarnings("ignore", "Detected an existing checkpoint")
     state, steps = sharded(weights), itertools.count()
-    ours, theirs = f"{uri}/ours", f"{uri}/theirs"
+    size = sum(array.nbytes for array in weights.values())
+    run = tq.CheckpointManager(f"{link.uri}/ours", keep_last=1)
+    savers = {"ours": lambda: run.save(next(steps), state)}
+    restorers = {"ours": lambda: run.restore(into=state)}
+    for name, backend in (("s3fs", with_s3fs), ("s3torchconnector", with_connector)):
+        peer = f"{PEER} + {name}"
+        savers[peer], restorers[peer] = backend(f"{link.uri}/{name}", state)
+    bare, tidy = f"{link.uri}/bare", None if rank else link.tidy
+    save = compare("Save GPT-2 to S3", savers, "bare PUTs", bare_puts(bare, size), before=tidy)
+    require_restored(restorers, state, sharded(weights))
+    return [save, compare("Restore GPT-2 from S3", restorers, "bare GETs", bare_gets(bare))]
+
+
+def with_s3fs(uri, state):
     storage = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"], "default_block_size": 16 << 20}
 
     def save():  # each of its threads writes a file of its own, over its own connection
-        dcp.save(state, storage_writer=FsspecWriter(theirs, thread_count=8, **storage))
+        dcp.save(state, storage_writer=FsspecWriter(uri, thread_count=8, **storage))
 
-    def load(cache):
-        return lambda: dcp.load(
-            state, storage_reader=FsspecReader(theirs, default_cache_type=cache, **storage)
-        )
+    def load():  # fetching each file whole is over twice as fast as s3fs's default readahead
+        dcp.load(state, storage_reader=FsspecReader(uri, default_cache_type="all", **storage))
 
-    run = tq.CheckpointManager(ours, keep_last=1)
-    saves = race_together({"ours": lambda: run.save(next(steps), state), "theirs": save})
-    # Fetching each file whole serves the peer over twice as fast as s3fs's default readahead.
-    restorers = {"ours": lambda: run.restore(into=state), "theirs": load("all")}
-    require_restored(restorers, state, sharded(weights))
-    return {"Save": saves, "Restore": race_together(restorers)}
+    return save, load
+
+
+def with_connector(uri, state):
+    @cache
+    def client(gigabits):
+        config = S3ClientConfig(throughput_target_gbps=gigabits, force_path_style=True)
+        return S3Client(REGION, endpoint=os.environ["AWS_ENDPOINT_URL"], s3client_config=config)
+
+    def connected(storage, gigabits):  # its constructors take no endpoint
+        storage.fs._client = client(gigabits)
+        return storage
+
+    def save(threads, gigabits):
+        writer = S3StorageWriter(REGION, uri, thread_count=threads)
+        dcp.save(state, storage_writer=connected(writer, gigabits))
+
+    def load(gigabits):
+        dcp.load(state, storage_reader=connected(S3StorageReader(REGION, uri), gigabits))
+
+    return [partial(save, 1, 5), partial(save, 4, 10)], [partial(load, 5), partial(load, 10)]
 
 
 def sharded(weights, axis=0):
@@ -119,7 +143,8 @@ def sharded(weights, axis=0):
 
 
 def require_restored(restorers, tensors, expected):
-    for name, restore in restorers.items():
+    for name, ways in restorers.items():
+        restore = ways[0] if isinstance(ways, list) else ways
         for tensor in tensors.values():
             tensor.to_local().zero_()
         restore()
@@ -127,16 +152,23 @@ def require_restored(restorers, tensors, expected):
             raise RuntimeError(f"{name} restored the wrong values")
 
 
-def race_together(contenders, before=None):
-    """As `race`, timing the slowest rank."""
-    samples = defaultdict(list)
+def compare(job, contenders, limit, ways, before=None):
+    """As `race`, timing the slowest rank. One rank does all the bare work, with every core."""
 
-    def timed(name):
+    def measure(contender):
+        if before:
+            before()
+        level_memory(RANK_MEMORY)
         dist.barrier()
         start = time.perf_counter()
-        contenders[name]()
+        result = contender()
         dist.barrier()
-        samples[name].append(time.perf_counter() - start)
+        seconds = torch.tensor(time.perf_counter() - start)
+        del result
+        dist.all_reduce(seconds, dist.ReduceOp.MAX)  # so that the ranks pick the same settings
+        return seconds.item()
 
-    race({name: lambda name=name: timed(name) for name in contenders}, before=before)
-    return {name: statistics.median(times[-ROUNDS:]) for name, times in samples.items()}
+    ways = ways if dist.get_rank() == 0 else [lambda: None] * len(ways)
+    times = take_turns({**contenders, limit: ways}, measure)
+    ours, bare = times.pop("ours"), {limit: times.pop(limit)}
+    return Result(job, ours, times, bare, faster=1.5)

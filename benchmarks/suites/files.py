@@ -1,6 +1,7 @@
 """`tq.open` beside s3fs and smart_open, and the cost of importing."""
 
 import functools
+import io
 import random
 import subprocess
 import sys
@@ -13,7 +14,9 @@ import s3fs
 import smart_open
 
 import tensorquay as tq
-from benchmarks.measuring import ROUNDS, Comparison, race
+from benchmarks.bare_s3 import bare_gets
+from benchmarks.measuring import race
+from benchmarks.results import Result
 from harness.proxy import shaped_s3
 from tensorquay.testing.s3 import pointed_at
 
@@ -22,14 +25,13 @@ LARGE = 512 * MIB  # twice the cache
 SMALL = 64 * MIB
 READS = 100_000
 STARTS = 3  # in each sample, since one start-up is short, and so noisy
-FEW_ROUNDS = min(ROUNDS, 3)
 
 
 def run(scratch):
     yield from imports(scratch)
-    with shaped_s3() as link:
+    with shaped_s3(lean=True) as link:
         yield from warm_reads(link)
-        yield from sequential_reads(link)
+        yield sequential_read(link)
 
 
 def upload(link, name, size):
@@ -43,9 +45,10 @@ def imports(scratch):
     path = scratch / "small.safetensors"
     tq.save(path, {"w": np.zeros(4)})
     programs = {
-        "numpy": "import numpy",
-        "import tensorquay": "import tensorquay",
-        "import tensorquay, then tq.load": f"import tensorquay as tq; tq.load({str(path)!r})",
+        "import numpy": "import numpy",
+        "import": "import tensorquay",
+        "load": f"import tensorquay as tq; tq.load({str(path)!r})",
+        "safetensors": f"from safetensors.numpy import load_file; load_file({str(path)!r})",
     }
 
     def start(code):
@@ -53,10 +56,11 @@ def imports(scratch):
             subprocess.run([sys.executable, "-c", code], check=True)
 
     contenders = {name: functools.partial(start, code) for name, code in programs.items()}
-    times = {name: total / STARTS for name, total in race(contenders, rounds=FEW_ROUNDS).items()}
-    numpy = times.pop("numpy")
-    for name, seconds in times.items():
-        yield Comparison(f"Start Python and {name}", seconds, "import numpy", numpy, at_most=1.5)
+    times = {name: total / STARTS for name, total in race(contenders, memory=SMALL).items()}
+    limit, peers = ({name: times[name]} for name in ("import numpy", "safetensors"))
+    yield Result("Start Python and import", times["import"], limit=limit, within=1.5)
+    # Names load on first use, so this is what a program that loads a file pays.
+    yield Result("Start Python and load a tiny file", times["load"], peers, limit)
 
 
 def warm_reads(link):
@@ -78,21 +82,22 @@ def warm_reads(link):
                 file.seek(offset)
                 assert file.read(4096) == data[offset : offset + 4096]
     fetched = (link.traffic() - before).downloaded
-    job = "Bytes fetched by three passes over a file that fits the cache"
-    yield Comparison(job, fetched / MIB, "the file's size", SMALL / MIB, "MiB", at_most=1)
+    job, limit = "Bytes to read a file on S3 three times", {"its size": SMALL / MIB}
+    yield Result(job, fetched / MIB, limit=limit, unit="MiB", within=1)
 
     peer = s3fs.S3FileSystem(skip_instance_cache=True)
     with (
         tq.open(uri, "rb") as ours,
         peer.open(uri, block_size=8 * MIB, cache_type="blockcache") as theirs,  # it holds 32
     ):
-        contenders = {"ours": lambda: scatter(ours), "theirs": lambda: scatter(theirs)}
-        times = race(contenders, rounds=FEW_ROUNDS)
-    ours, theirs = (times[name] / READS * 1e6 for name in ("ours", "theirs"))
-    yield Comparison("Warm 4 KiB seek and read", ours, "s3fs blockcache", theirs, "µs", at_least=1)
+        files = {"ours": ours, "s3fs": theirs, "BytesIO": io.BytesIO(data)}
+        contenders = {name: functools.partial(scatter, file) for name, file in files.items()}
+        times = {name: t / READS * 1e6 for name, t in race(contenders, memory=SMALL).items()}
+    ours, peers = times.pop("ours"), {"s3fs": times.pop("s3fs")}
+    yield Result("Seek and read 4 KiB, cached", ours, peers, times, unit="µs", faster=1)
 
 
-def sequential_reads(link):
+def sequential_read(link):
     uri, data = upload(link, "large", LARGE)
     expected = tail_checksum(data[at : at + MIB] for at in range(0, LARGE, MIB))
     del data
@@ -101,7 +106,7 @@ def sequential_reads(link):
     openers = {
         "ours": lambda: tq.open(uri, "rb"),
         # The fastest of its caches, and of a sweep over that one's settings.
-        "s3fs, tuned adaptive cache": lambda: peer.open(
+        "s3fs": lambda: peer.open(
             uri,
             cache_type="adaptive",
             cache_options={"concurrency": 16, "max_prefetch_size": 256 * MIB},
@@ -119,17 +124,16 @@ def sequential_reads(link):
             assert tail_checksum(iter(functools.partial(file.read, MIB), b"")) == expected
 
     contenders = {name: functools.partial(read_through, each) for name, each in openers.items()}
-    times = race(contenders, before=tq.cache.clear, rounds=FEW_ROUNDS)
+    contenders["bare GETs"] = bare_gets(uri)
+    times = race(contenders, before=tq.cache.clear, memory=2 * LARGE)
     # The link's rate sets these peers' time, so it is long and steady, and one run is enough.
     client.head_bucket(Bucket=link.uri.removeprefix("s3://"))  # s3fs is warm already
     for name, opener in one_connection.items():
         start = time.perf_counter()
         read_through(opener)
         times[name] = time.perf_counter() - start
-    ours = times.pop("ours")
-    job = f"Read {LARGE // MIB} MiB in order, 1 MiB at a time, shaped S3"
-    for name, seconds in times.items():
-        yield Comparison(job, ours, name, seconds, at_least=3)
+    ours, limit = times.pop("ours"), {"bare GETs": times.pop("bare GETs")}
+    return Result(f"Read {LARGE // MIB} MiB from S3 in order", ours, times, limit, faster=3)
 
 
 def tail_checksum(pieces):

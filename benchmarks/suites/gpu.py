@@ -9,7 +9,9 @@ import sys
 from unittest import mock
 
 import tensorquay as tq
-from benchmarks.measuring import Comparison, race
+from benchmarks.limits import raw_write
+from benchmarks.measuring import race
+from benchmarks.results import Result
 from tensorquay.threads import cpu_count
 
 WIDTH = 4096  # a layer takes 32 * WIDTH**2 bytes, so the 16 of them take 8 GiB
@@ -22,16 +24,20 @@ def run(scratch):
     import torch
 
     if not torch.cuda.is_available():
-        print("gpu: not run, since there is no CUDA device", file=sys.stderr)
+        print("gpu: there is no CUDA device", file=sys.stderr)
         return
     yield from measure(scratch, torch.device("cuda", torch.cuda.current_device()), WIDTH)
 
 
 def measure(scratch, device, width):
     model = transformer(device, width)
-    what = f"{sum(tensor.nbytes for tensor in model.values()) / 2**30:.2g} GiB of bfloat16"
+    what = f"{size_of(model) / 2**30:.2g} GiB"
     yield from loads(scratch, what, model, device)
     yield from saves(scratch, what, model, device)
+
+
+def size_of(model):
+    return sum(tensor.nbytes for tensor in model.values())
 
 
 def transformer(device, width):
@@ -91,19 +97,20 @@ def loads(scratch, what, model, device):
         },
     }
     contenders = {
-        (peer, setting): load
+        peer: [
+            finishing(load, device)
+            for setting, load in variants.items()
+            if loads_exactly(load, model, f"{peer} {setting}", required=peer == "tensorquay")
+        ]
         for peer, variants in settings.items()
-        for setting, load in variants.items()
-        if loads_exactly(load, model, f"{peer} {setting}", required=peer == "tensorquay")
     }
-    times = race({key: finishing(load, device) for key, load in contenders.items()})
-    our_time = times["tensorquay", ""]
-    for peer in list(settings)[1:]:
-        best = min((key for key in times if key[0] == peer), key=times.get)
-        target = 2 if peer == "safetensors" else 1
-        yield Comparison(f"{what}, load", our_time, ", ".join(best), times[best], at_least=target)
-    limit = pinned_copy_time(model, device, to_device=True)
-    yield Comparison(f"{what}, load", our_time, "bare pinned copy", limit, at_least=0.7)
+    if absent := [peer for peer, loaders in contenders.items() if not loaders]:
+        raise RuntimeError(f"no setting works for {', '.join(absent)}")
+    times = race(contenders)
+    seconds, limit = times.pop("tensorquay"), pinned_copy(model, device, to_device=True)
+    first = {"safetensors": times.pop("safetensors")}
+    yield Result(f"Load {what}, beside safetensors", seconds, first, limit, faster=2)
+    yield Result(f"Load {what}, beside the others", seconds, times, limit, faster=1, within=1 / 0.7)
     for path in (ours, theirs, pickled):
         os.unlink(path)
 
@@ -124,13 +131,15 @@ def saves(scratch, what, model, device):
     }
     times = race({"ours": lambda: tq.save(path, model, durable=False), **peers}, before=clear)
     clear()
-    for peer in peers:
-        yield Comparison(f"{what}, save, not durable", times["ours"], peer, times[peer])
+    limit = pinned_copy(model, device, to_device=False)
+    raw = race({"raw write": raw_write(path, size_of(model), durable=False)}, before=clear)
+    clear()
+    narrowest = max(limit, raw, key=lambda cost: min(cost.values()))  # the bytes must pass both
+    yield Result(f"Save {what}, no fsync", times.pop("ours"), times, narrowest)
     with tq.CheckpointManager(scratch / "run", keep_last=1, durable=False) as manager:
         save = functools.partial(manager.save, 0, model, background=True, rollback=True)
         pause = race({"ours": save}, before=manager.wait)["ours"]
-    limit = pinned_copy_time(model, device, to_device=False)
-    yield Comparison(f"{what}, background save's pause", pause, "bare pinned copy", limit)
+    yield Result(f"Pause for a background save of {what}", pause, limit=limit)
 
 
 def fastsafetensors_load(path, device, **options):
@@ -169,11 +178,11 @@ def loads_exactly(load, model, name, required):
     return True
 
 
-def pinned_copy_time(model, device, to_device):
+def pinned_copy(model, device, to_device):
     """The limit: as many bytes as `model` has, a gibibyte at a time, and nothing else."""
     import torch
 
-    size = sum(tensor.nbytes for tensor in model.values())
+    size = size_of(model)
     step = min(size, 1 << 30)  # torch would round all of it up to a power of two
     host = torch.ones(step, dtype=torch.uint8, pin_memory=device.type == "cuda")
     remote = torch.empty(size, dtype=torch.uint8, device=device)
@@ -183,7 +192,7 @@ def pinned_copy_time(model, device, to_device):
             target, source = (part, host[: len(part)]) if to_device else (host[: len(part)], part)
             target.copy_(source, non_blocking=True)
 
-    return race({"copy": finishing(copy, device)})["copy"]
+    return race({"pinned copy": finishing(copy, device)})
 
 
 def finishing(job, device):

@@ -1,12 +1,16 @@
 """A tf.data pipeline over the shaped link (30 ms a request, 80 MB/s a connection), and on disk.
 
-The files on disk are in the page cache, so that row is a ceiling rather than a rival.
+Its peer is the same pipeline on local files, which are in the page cache.
 """
+
+from functools import partial
 
 import numpy as np
 
 import tensorquay as tq
-from benchmarks.measuring import Comparison, race
+from benchmarks.bare_s3 import bare_gets
+from benchmarks.measuring import race
+from benchmarks.results import Result
 from harness.proxy import shaped_s3
 from tensorquay.integrations.tensorflow import register
 from tensorquay.testing.s3 import pointed_at
@@ -14,6 +18,7 @@ from tensorquay.testing.s3 import pointed_at
 SHARDS = 8
 RECORDS = 256
 RECORD_SIZE = 128 << 10  # about one ImageNet image
+SIZE = SHARDS * RECORDS * RECORD_SIZE
 
 
 def run(scratch):
@@ -32,23 +37,20 @@ def run(scratch):
             [f"{root}/{n}" for n in names], num_parallel_reads=readers
         )
         sizes = records.map(tf.strings.length).batch(64).prefetch(2)
-        if (
-            sum(batch.sum() for batch in sizes.as_numpy_iterator())
-            != SHARDS * RECORDS * RECORD_SIZE
-        ):
+        if sum(batch.sum() for batch in sizes.as_numpy_iterator()) != SIZE:
             raise AssertionError(f"records are missing from {root}")
 
-    with shaped_s3() as link:
+    with shaped_s3(lean=True) as link:
         with pointed_at(link.direct_url):
             for name in names:
                 tq.gfile.copy(scratch / name, f"{link.uri}/{name}")
-        for readers, how in ((SHARDS, f"{SHARDS} files at once"), (None, "one file at a time")):
-            times = race(
-                {
-                    "ours": lambda readers=readers: epoch(link.uri, readers),
-                    "disk": lambda readers=readers: epoch(scratch, readers),
-                },
-                before=tq.cache.clear,
-            )
-            job = f"tf.data, {SHARDS * RECORDS * RECORD_SIZE >> 20} MiB from S3, {how}"
-            yield Comparison(job, times["ours"], "the same files on disk", times["disk"])
+        gets = bare_gets(*(f"{link.uri}/{name}" for name in names))
+        for readers, how in ((SHARDS, f"{SHARDS} files at once"), (None, "file by file")):
+            contenders = {
+                "ours": partial(epoch, link.uri, readers),
+                "local files": partial(epoch, scratch, readers),
+                "bare GETs": gets,
+            }
+            times = race(contenders, before=tq.cache.clear, memory=2 * SIZE)
+            ours, peers = times.pop("ours"), {"local files": times.pop("local files")}
+            yield Result(f"Read {SIZE >> 20} MiB from S3, {how}", ours, peers, times)

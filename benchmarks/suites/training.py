@@ -1,30 +1,30 @@
 """A training checkpoint, GPT-2 with Adam's state, beside torch.distributed.checkpoint."""
 
 import itertools
-import mmap
 import os
 import shutil
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import tensorquay as tq
-from benchmarks.measuring import Comparison, race
+from benchmarks.limits import raw_read, raw_write
+from benchmarks.measuring import race
 from benchmarks.models import gpt2
+from benchmarks.results import Result
 from tensorquay.threads import cpu_count
 
-PEER = "torch.distributed.checkpoint"
+PEER = "torch DCP"
 
 
 def run(scratch):
     warnings.filterwarnings("ignore", "torch.distributed is")
     state = training_state()
-    yield from stalls(scratch / "stalls", state)
-    yield from saves(scratch / "saves", state)
-    yield from restores(scratch / "restores", state)
+    yield stall(scratch / "stall", state)
+    yield save(scratch / "save", state)
+    yield restore(scratch / "restore", state)
 
 
 def training_state():
@@ -51,7 +51,7 @@ def emptied(directory):
     os.sync()  # so that nobody pays for the last contender's writes or deletions
 
 
-def stalls(directory, state):
+def stall(directory, state):
     """How long the loop waits. Everyone may reuse staging memory, and the plain copy does too."""
     tensors = tensors_of(state)
     copies = [torch.empty_like(tensor) for tensor in tensors]
@@ -80,69 +80,52 @@ def stalls(directory, state):
         times = race(
             {
                 "ours": lambda: manager.save(next(steps), state, background=True),
-                "copy": lambda: [a.copy_(b) for a, b in zip(copies, tensors, strict=True)],
-                "default": theirs,
-                "cached": lambda: theirs(async_stager=stager),
+                PEER: [lambda: theirs(async_stager=stager), theirs],
+                "plain copy": lambda: [a.copy_(b) for a, b in zip(copies, tensors, strict=True)],
             },
             before=settle,
         )
         settle()
     stager.close()
-    job, best = "Stall of a background save, GPT-2 + Adam", min(times["default"], times["cached"])
-    yield Comparison(job, times["ours"], "copy_ into ready memory", times["copy"], at_most=1.2)
-    yield Comparison(job, times["ours"], f"{PEER}.async_save", best, at_least=1)
+    return compared("Pause for a background save", times, faster=1, within=1.2)
 
 
-def saves(directory, state):
+def save(directory, state):
     def theirs(threads):
         writer = dcp.FileSystemWriter(directory, thread_count=threads, sync_files=True)
         return lambda: dcp.save(state, storage_writer=writer)
 
+    size = sum(tensor.nbytes for tensor in tensors_of(state))
     times = race(
         {
             "ours": lambda: tq.CheckpointManager(directory, keep_last=1).save(0, state),
-            "bare": bare_writer(directory / "bare", sum(t.nbytes for t in tensors_of(state))),
-            **{threads: theirs(threads) for threads in (1, cpu_count())},
+            PEER: [theirs(cpu_count()), theirs(1)],
+            "raw write + fsync": raw_write(directory, size, durable=True, split=True),
         },
         before=lambda: emptied(directory),
     )
     emptied(directory)
-    ours, bare = times.pop("ours"), times.pop("bare")
-    job = "Durable save, GPT-2 + Adam"
-    yield Comparison(job, ours, f"{PEER}, its default of one thread", times[1])
-    yield Comparison(job, ours, f"{PEER}, at its best", min(times.values()), at_least=1.5)
-    yield Comparison(job, ours, "bare O_DIRECT writes and fsync", bare)
+    return compared("Save GPT-2 + Adam", times, faster=1.5, headline="Save a training checkpoint")
 
 
-def bare_writer(path, size, step=16 << 20):
-    """As many bytes past the page cache, four requests at a time, with no checksums."""
-    block = mmap.mmap(-1, step)  # page-aligned, as O_DIRECT needs
-    block.write(os.urandom(step))
-
-    def write():
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
-        try:
-            os.posix_fallocate(descriptor, 0, size + step)
-            with ThreadPoolExecutor(4) as pool:
-                list(pool.map(lambda at: os.pwrite(descriptor, block, at), range(0, size, step)))
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-    return write
-
-
-def restores(directory, state):
-    """Both fill the loop's own tensors, from the page cache. Only we verify checksums."""
-    manager = tq.CheckpointManager(directory / "run")
+def restore(directory, state):
+    """All fill memory that is in use, from the page cache. Only we verify checksums."""
+    manager = tq.CheckpointManager(directory / "run", durable=False)
     manager.save(0, state)
-    writer = dcp.FileSystemWriter(directory / "dcp", thread_count=cpu_count())
-    dcp.save(state, storage_writer=writer)
+    dcp.save(
+        state, storage_writer=dcp.FileSystemWriter(directory / "dcp", thread_count=cpu_count())
+    )
+    os.sync()
     times = race(
         {
             "ours": lambda: manager.restore(into=state),
-            "theirs": lambda: dcp.load(state, checkpoint_id=directory / "dcp"),
+            PEER: lambda: dcp.load(state, checkpoint_id=directory / "dcp"),
+            "raw read": raw_read(directory / "run", ready=True),
         }
     )
-    emptied(directory)
-    yield Comparison("Restore, GPT-2 + Adam", times["ours"], PEER, times["theirs"], at_least=1.5)
+    headline = "Restore a training checkpoint"
+    return compared("Restore GPT-2 + Adam", times, faster=1.5, headline=headline)
+
+
+def compared(job, times, **details):
+    return Result(job, times.pop("ours"), {PEER: times.pop(PEER)}, times, **details)

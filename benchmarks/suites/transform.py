@@ -1,13 +1,18 @@
 """Averaging two checkpoints: streamed in a small budget, and by loading both."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 
 import tensorquay as tq
-from benchmarks.measuring import Comparison, peak_growth, race
+from benchmarks.limits import raw_read, raw_write
+from benchmarks.measuring import peak_growth, race
+from benchmarks.results import Result
 
 MIB = 1 << 20
 BUDGET = 256 * MIB
+PEER_MEMORY = 6 << 30  # both inputs, the result, and its page cache
 SHAPES = {"embedding": (32768, 4096)} | {f"layer{i}": (4096, 4096) for i in range(24)}  # 2 GiB
 
 
@@ -21,11 +26,11 @@ def streamed(inputs, output):
     return lambda: transform(average, inputs, output, memory=BUDGET, durable=False)
 
 
-def in_memory(inputs, output):
+def in_memory(inputs, output, backend):
     from safetensors.numpy import load_file, save_file
 
     def job():
-        a, b = map(load_file, inputs)
+        a, b = map(partial(load_file, backend=backend), inputs)
         result = {}
         for name, total in a.items():  # in place: faster than `average`, with the same bits
             total += b[name]
@@ -52,12 +57,18 @@ def run(scratch):
         ours.unlink(missing_ok=True)
         theirs.unlink(missing_ok=True)
 
-    jobs = {"ours": streamed(inputs, ours), "theirs": in_memory(inputs, theirs)}
-    times = race(jobs, before=remove_outputs)
+    peer = [in_memory(inputs, theirs, backend) for backend in ("pread", "mmap")]
+    jobs = {"ours": streamed(inputs, ours), "safetensors + NumPy": peer}
+    times = race(jobs, before=remove_outputs, memory=PEER_MEMORY)
     peak = peak_growth(streamed, inputs, ours)
     with tq.open_tensors(ours) as got, tq.open_tensors(theirs) as expected:
         for name in SHAPES:
             assert (got[name] == expected[name]).all(), name
-    job = "Average two 2 GiB checkpoints into bfloat16"
-    yield Comparison(job, times["ours"], "safetensors + NumPy", times["theirs"], at_least=1.5)
-    yield Comparison(f"{job}: peak", peak / MIB, "its budget", BUDGET / MIB, "MiB", at_most=1.2)
+    raw = {
+        "read": raw_read(*inputs, ready=True),
+        "write": raw_write(ours, ours.stat().st_size, durable=False),
+    }
+    limit = {"raw read + write": sum(race(raw, before=remove_outputs).values())}
+    yield Result("Average two 2 GiB checkpoints", times.pop("ours"), times, limit, faster=1.5)
+    limit = {"its budget": BUDGET / MIB}
+    yield Result("Peak memory of that average", peak / MIB, limit=limit, unit="MiB", within=1.2)
