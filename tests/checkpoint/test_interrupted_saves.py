@@ -111,7 +111,8 @@ def test_what_a_kill_leaves_on_disk_can_be_collected(name, options, mount, tmp_p
             fs.discard_staged(staged)
             collected += 1
         assert found == state_at(uri) in ("old", "new")
-        assert all(e.name.endswith(("run", ".safetensors", ".json")) for e in fs.list_tree(top))
+        names = [entry.name for entry in fs.list_tree(top) if "/.lease-" not in entry.name]
+        assert all(name.endswith(("run", ".safetensors", ".json")) for name in names)
     assert collected
 
 

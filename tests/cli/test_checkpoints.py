@@ -3,6 +3,7 @@
 import json
 import math
 from datetime import datetime
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,9 +15,10 @@ ORPHAN = f"model-{'0' * 16}-00001-of-00001.safetensors"
 
 @pytest.fixture
 def run(tmp_path):
-    manager = tq.CheckpointManager(tmp_path, clock=lambda: 1e9)
-    manager.save(900, np.ones(1024), metrics={"loss": math.nan, "\x1b[2J": 7})
-    manager.save(1000, np.ones(1024), metrics={"loss": 0.25})
+    manager = tq.CheckpointManager(tmp_path)
+    with mock.patch("time.time", return_value=1e9):
+        manager.save(900, np.ones(1024), metrics={"loss": math.nan, "\x1b[2J": 7})
+        manager.save(1000, np.ones(1024), metrics={"loss": 0.25})
     (tmp_path / "step-000001100").mkdir()
     (tmp_path / "step-000001100" / ORPHAN).write_bytes(b"x" * 10)
     return tmp_path

@@ -11,6 +11,8 @@ import safetensors.numpy
 import tensorquay as tq
 from harness.tensors import assert_same, names_in, random_array, read_bytes, write_bytes
 from tensorquay.filesystems import MemoryFileSystem
+from tensorquay.formats.directory.index import Index, encode
+from tensorquay.formats.safetensors.writing import Written
 from tensorquay.testing import FaultyFileSystem
 
 INDEX = "model.safetensors.index.json"
@@ -130,6 +132,12 @@ def test_a_directory_with_one_file_is_that_file(tmp_path):
 @pytest.mark.parametrize("shard", ["../secret.safetensors", "/etc/passwd", "a/../../b", ""])
 def test_an_index_cannot_point_outside_its_directory(tmp_path, shard):
     (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"w": shard}}))
+    with pytest.raises(tq.errors.DataLossError, match="not inside its directory"):
+        tq.load(tmp_path)
+
+
+def test_nor_can_the_shards_of_a_record(tmp_path):
+    (tmp_path / INDEX).write_bytes(encode(Index({}, shards={"../a.safetensors": Written(8, "")})))
     with pytest.raises(tq.errors.DataLossError, match="not inside its directory"):
         tq.load(tmp_path)
 

@@ -88,7 +88,8 @@ def _replacing_a_link(uri: str, durable: bool) -> Iterator[str]:
     if filesystem.capabilities.real_directories:
         unlisted = errors.NotFoundError, errors.PermissionDeniedError, errors.UnimplementedError
         with contextlib.suppress(*unlisted):
-            is_link = any(e.is_link and e.name == name for e in filesystem.list_dir(parent, name))
+            entries = filesystem.list_dir(parent, prefix=name)
+            is_link = any(entry.is_link and entry.name == name for entry in entries)
     if not is_link:
         yield uri
         return
@@ -148,7 +149,12 @@ def _pack(value: Any) -> Any:
 
 def _unpack(value: Any) -> Any:
     shape = is_named_tuple(value) and (type(value).__name__, value._fields)
-    if shape == (Hyperparameter.__name__, Hyperparameter._fields) and value.kind in _KINDS:
+    if shape == (Hyperparameter.__name__, Hyperparameter._fields):
+        if value.kind not in _KINDS:
+            raise errors.UnimplementedError(
+                f"the checkpoint has a hyperparameter of the kind {quote(value.kind)}, which a "
+                "later release stored; upgrade tensorquay"
+            )
         return _KINDS[value.kind][2](_unpack(value.value))
     return _map_children(value, _unpack)
 

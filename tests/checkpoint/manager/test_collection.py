@@ -11,8 +11,9 @@ import pytest
 
 import tensorquay as tq
 from tensorquay import errors
-from tensorquay.checkpoint.manager.leases import Lease, lease_expiry
+from tensorquay.checkpoint.manager import collection
 from tensorquay.filesystems import MemoryFileSystem, uris
+from tensorquay.formats.directory.leases import Lease, lease_expiry
 from tensorquay.testing import FaultyFileSystem
 
 INDEX = "model.safetensors.index.json"
@@ -24,8 +25,9 @@ def orphan(token="0", number=1):
     return f"model-{token * 16}-{number:05d}-of-00002.safetensors"
 
 
-def collect(uri, later=0, **options):
-    return tq.CheckpointManager(uri, clock=lambda: time.time() + later).collect(**options)
+def collect(uri, later=0, grace=collection.DEFAULT_GRACE, **options):
+    filesystem, now = tq.get_filesystem(uri), time.time() + later
+    return collection.collect(filesystem, str(uri), grace=grace, now=now, **options)
 
 
 def kinds(leftovers):
@@ -108,7 +110,8 @@ def test_a_live_writer_is_left_alone(uri, hold):
     assert run.restore()["a"].tolist() == [0, 1, 2, 3]
 
 
-def test_a_slow_writer_renews_its_lease_and_commits(faulty, uri):
+def test_a_slow_writer_renews_its_lease_and_commits(faulty, uri, monkeypatch):
+    monkeypatch.setattr("tensorquay.formats.directory.leases._TERM", 0.01)
     renewed, leases = threading.Event(), set()
 
     def stall(call):
@@ -120,13 +123,14 @@ def test_a_slow_writer_renews_its_lease_and_commits(faulty, uri):
             assert renewed.wait(30)
 
     faulty.fail(stall)
-    tq.CheckpointManager(uri, lease=0.01).save(1, STATE)
+    tq.CheckpointManager(uri).save(1, STATE)
     assert len(tree(uri + "/step-000000001")) == 2
 
 
-def test_renewing_extends_a_lease_but_never_revives_one(mem_root):
+def test_renewing_extends_a_lease_but_never_revives_one(mem_root, monkeypatch):
     filesystem, now = tq.get_filesystem(mem_root), [1000]
-    lease = Lease(filesystem, mem_root, 300, lambda: now[0])
+    monkeypatch.setattr(time, "time", lambda: now[0])
+    lease = Lease(filesystem, mem_root)
     lease.acquire()
     now[0] = 1200
     lease.renew()
@@ -138,12 +142,13 @@ def test_renewing_extends_a_lease_but_never_revives_one(mem_root):
     lease.release()
 
 
-def test_no_interleaving_of_a_lapsed_writer_and_a_collector_commits_a_damaged_step(mount):
+@pytest.mark.parametrize("replacing", [False, True], ids=["step", "overwrite"])
+def test_no_interleaving_of_a_lapsed_writer_and_a_collector_is_silent(mount, replacing):
     """The writer stalls before call `i`; the collector gets as far as call `j`; the writer ends."""
     outcomes = set()
     for i in itertools.count():
         for j in itertools.count():
-            outcome, writer_stalled, collector_stalled = interleave(mount, i, j)
+            outcome, writer_stalled, collector_stalled = interleave(mount, i, j, replacing)
             outcomes.add(outcome)
             if not collector_stalled:
                 break
@@ -152,8 +157,10 @@ def test_no_interleaving_of_a_lapsed_writer_and_a_collector_commits_a_damaged_st
     assert outcomes == {"committed", "aborted"}
 
 
-def interleave(mount, i, j):
+def interleave(mount, i, j, replacing):
     store = MemoryFileSystem()
+    if replacing:
+        tq.save(mount(store) + "run", {"old": np.ones(1)})
     writing, collecting = FaultyFileSystem(store), FaultyFileSystem(store)
     paused, resume = threading.Event(), threading.Event()
 
@@ -176,14 +183,17 @@ def interleave(mount, i, j):
     writing.fail(stall), collecting.fail(pause)
     run, outcome = tq.CheckpointManager(mount(writing) + "run"), "aborted"
     with contextlib.suppress(errors.AbortedError):
-        run.save(1, STATE)
+        tq.save(run.uri, STATE) if replacing else run.save(1, STATE)
         outcome = "committed"
     writing.heal(), resume.set()
     if collector.ident:
         collector.join()
-    assert run.steps() == ([1] if outcome == "committed" else [])
-    if run.steps():
-        tq.verify(run.info(1).uri)
+    if not replacing:
+        assert run.steps() == ([1] if outcome == "committed" else [])
+    if outcome == "committed":
+        assert tq.verify(run.uri if replacing else run.info(1).uri).verified == ("a", "b")
+    elif replacing and collecting.count() <= j:  # unless both stalled, the old or the new is whole
+        tq.verify(run.uri)
     return outcome, collector.ident is not None, collecting.count() > j
 
 
@@ -203,7 +213,8 @@ def test_a_save_whose_shard_has_gone_does_not_commit(faulty, uri, managed):
     assert not faulty.inner.exists(uri)
 
 
-def test_a_plain_save_whose_only_shard_is_collected_keeps_the_old_content(faulty, uri):
+@pytest.mark.parametrize("lapsed", [False, True])
+def test_a_plain_save_is_collected_only_once_its_lease_has_run_out(faulty, uri, lapsed):
     tq.save(uri, {"w": np.zeros(2)})
     written, taken = [], []
 
@@ -212,11 +223,20 @@ def test_a_plain_save_whose_only_shard_is_collected_keeps_the_old_content(faulty
             written.append(call.uri)
         elif written:
             written.clear()
-            taken.extend(collect(uri, grace=0))
+            taken.extend(collect(uri, later=lapsed * HOUR, grace=0))
         return False
 
     faulty.fail(collect_once_written)
-    with pytest.raises(errors.AbortedError, match="went missing"):
+    with pytest.raises(errors.AbortedError, match="lease") if lapsed else contextlib.nullcontext():
         tq.save(uri, {"w": np.ones(2)})
-    assert kinds(taken) == ["shard"]
-    assert tq.load(uri)["w"].tolist() == [0, 0]
+    assert kinds(taken) == (["lease", "shard"] if lapsed else [])
+    assert tq.load(uri)["w"].tolist() == ([0, 0] if lapsed else [1, 1])
+    assert len(tree(uri)) == 2
+
+
+def test_a_role_that_may_only_write_saves_a_directory(faulty, uri):
+    writing = ("open_write", "append", "write_head", "close", "sync_dir")
+    faulty.fail(lambda call: call.operation not in writing, error=errors.PermissionDeniedError)
+    tq.save(uri, STATE)
+    faulty.heal()
+    assert tq.verify(uri).verified == ("a", "b")

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import tensorquay as tq
 from tensorquay import errors
+from tensorquay.checkpoint.manager.collection import collect
 from tensorquay.filesystems import MemoryFileSystem
 from tensorquay.testing import CrashableFileSystem, FaultyFileSystem
 
@@ -163,11 +164,11 @@ SECOND_SAVES = {"next": (6, False), "same": (5, True), "earlier": (4, True)}
 
 def assert_recoverable(uri, acknowledged):
     """Every visible step loads, before and after a collection, and the run can go on."""
-    run = tq.CheckpointManager(uri, keep_last=1, clock=lambda: 4e9)
+    run = tq.CheckpointManager(uri, keep_last=1)
     values = [restored(run, step) for step in run.steps()]
     assert values and set(values) <= {1, 2}
     assert 2 in values or not acknowledged
-    run.collect(grace=0)
+    collect(tq.get_filesystem(uri), uri, grace=0, now=4e9)
     assert [restored(run, step) for step in run.steps()] == values
     run.save(7, state(3))
     names = [entry.name for entry in tq.get_filesystem(uri).list_tree(uri)]

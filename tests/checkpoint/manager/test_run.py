@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -25,7 +26,8 @@ def flip(path):
 
 
 def test_steps_are_ordered_by_number_and_restored_on_every_backend(root):
-    with tq.CheckpointManager(root + "/run", clock=lambda: 1e9, max_shard_size=600) as run:
+    start = time.time()
+    with tq.CheckpointManager(root + "/run", max_shard_size=600) as run:
         assert (run.steps(), run.latest_step()) == ([], None)
         with pytest.raises(errors.NotFoundError, match="no committed step"):
             run.restore()
@@ -35,7 +37,8 @@ def test_steps_are_ordered_by_number_and_restored_on_every_backend(root):
     assert (run.restore()["step"], run.restored_step) == (10**9, 10**9)
     assert run.restore(0, keys=["w"])["w"].tolist() == [0] * 64
     info = run.info(9900)
-    assert (info.time, info.metadata, info.problem) == (1e9, {"note": "x"}, None)
+    assert (info.metadata, info.problem) == ({"note": "x"}, None)
+    assert start <= info.time <= time.time()
     assert tq.load(info.uri)["step"] == 9900
     with pytest.raises(errors.NotFoundError, match="step 5"):
         run.restore(5)
@@ -51,18 +54,14 @@ def test_opening_and_querying_change_nothing(faulty, uri):
 
 
 def test_a_storage_failure_is_never_an_empty_run(faulty, uri):
-    run = tq.CheckpointManager(uri, metric="loss")
-    run.save(1, state(1), metrics={"loss": 1})
-    for query in (run.latest_step, run.steps, run.best_step, run.restore):
+    tq.CheckpointManager(uri).save(1, state(1), metrics={"loss": 1})
+    for name in ("latest_step", "steps", "best_step", "restore"):
         faulty.reset()
-        query()
+        getattr(tq.CheckpointManager(uri, metric="loss"), name)()
         for call in range(1, faulty.count() + 1):
             faulty.fail(call, forever=True)
-            try:
-                answer = query()
-            except errors.UnavailableError:
-                continue
-            assert query == run.best_step and answer == 1  # it remembers, so it makes fewer calls
+            with pytest.raises(errors.UnavailableError):
+                getattr(tq.CheckpointManager(uri, metric="loss"), name)()
 
 
 def test_metrics_of_any_scalar_type_return_as_numbers_in_strict_json(tmp_path):
@@ -104,7 +103,7 @@ def test_bad_arguments_are_refused_before_storage_is_touched(
 
 @pytest.mark.parametrize(
     "options",
-    [{"keep_last": 0}, {"keep_best": 1}, {"mode": "low"}, {"max_in_flight": 0}, {"lease": 0}],
+    [{"keep_last": 0}, {"keep_best": 1}, {"mode": "low"}, {"max_in_flight": 0}, {"timeout": 0}],
     ids=str,
 )
 def test_bad_options_are_refused(uri, options):
@@ -243,7 +242,7 @@ def test_a_run_copied_by_another_tool_opens(tmp_path, mocked_s3):
         client.put_object(Bucket=mocked_s3.removeprefix("s3://"), Key=key, Body=path.read_bytes())
     run, requests = tq.CheckpointManager(mocked_s3 + "/copy", metric="loss"), tq.metrics.Reader()
     assert run.steps() == list(range(19))
-    assert requests.read("s3.requests") == 2
+    assert requests.read("s3.requests") == 4  # two listings, and a look at the latest step
     assert (run.best_step(), run.restore()["step"]) == (7, 18)
 
 

@@ -16,6 +16,7 @@ import tensorquay as tq
 from harness import faults
 from harness.proxy import proxied
 from tensorquay import errors
+from tensorquay.checkpoint.manager.collection import collect
 from tensorquay.filesystems import RetryPolicy, S3FileSystem
 
 
@@ -89,7 +90,7 @@ tq.CheckpointManager(sys.argv[1], keep_last=1).save(step, np.full(9 << 20, step,
 
 def test_a_good_step_remains_after_a_kill_at_each_request_that_changes_the_store(minio_s3):
     """Requests that only read leave the store as the one before did, so they need no turn."""
-    run = tq.CheckpointManager(minio_s3 + "/run", clock=lambda: time.time() + 3600)
+    run = tq.CheckpointManager(minio_s3 + "/run")
     filesystem, collected, outcomes = tq.get_filesystem(minio_s3), set(), set()
     for step in itertools.count(1):
         tq.CheckpointManager(run.uri, keep_last=1).save(2 * step, np.full(1, 2 * step, np.uint8))
@@ -105,7 +106,8 @@ def test_a_good_step_remains_after_a_kill_at_each_request_that_changes_the_store
             proxy.inject(faults.DENIED, when=kill, times=None)
             child.wait()
         assert tq.CheckpointManager(run.uri).collect(grace=600) == []
-        collected |= {leftover.kind for leftover in run.collect(grace=600)}
+        found = collect(filesystem, run.uri, grace=600, now=time.time() + 3600)
+        collected |= {leftover.kind for leftover in found}
         steps = run.steps()
         assert steps and all(set(np.unique(run.restore(n))) == {n} for n in steps)
         assert len(list(filesystem.list_tree(run.uri))) == 2 * len(steps)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
+import tensorquay as tq
 from tensorquay import errors
-from tensorquay.integrations.lightning import CheckpointIO
+from tensorquay.integrations.lightning import CheckpointIO, Hyperparameter
 
 
 @pytest.fixture
@@ -38,6 +39,13 @@ def test_paths_return_from_inside_any_container(tmp_path):
     loaded = CheckpointIO().load_checkpoint(tmp_path / "a.ckpt")["hyper_parameters"]
     assert loaded == given
     assert loaded["sets"]["train"].root == Path("data")
+
+
+def test_a_kind_of_hyperparameter_from_a_later_release_asks_for_an_upgrade(tmp_path):
+    saved = {"hyper_parameters": {"when": Hyperparameter("date", "2030-01-01")}}
+    tq.save(tmp_path / "a.ckpt", saved, format="safetensors")
+    with pytest.raises(errors.UnimplementedError, match="'date'.*upgrade tensorquay"):
+        CheckpointIO().load_checkpoint(tmp_path / "a.ckpt")
 
 
 def test_a_hyperparameter_that_contains_itself_is_refused(tmp_path):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 
@@ -10,7 +9,7 @@ from tensorquay import errors
 from tensorquay.checkpoint.collective.shares import share_of_contents
 from tensorquay.checkpoint.collective.writing import write_together
 from tensorquay.formats.contents import Contents, SaveOptions
-from tensorquay.formats.directory.writing import replacing
+from tensorquay.formats.directory.claims import Claim
 from tensorquay.formats.safetensors.writing import check
 from tensorquay.formats.writing import format_for
 from tensorquay.frameworks.ranks import Meeting, Ranks, current_ranks, timeout_seconds
@@ -57,5 +56,5 @@ def write_portion(
             "drop the suffix, format= and compress="
         )
     check(contents)
-    claim = functools.partial(replacing, filesystem, uri, options)
+    claim = Claim(filesystem, uri, options)
     write_together(meeting, filesystem, uri, share_of_contents(contents, names), options, claim)

@@ -7,7 +7,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -23,13 +23,13 @@ from tensorquay.checkpoint.collective.shares import Share, differences
 from tensorquay.checksums import CRC32C
 from tensorquay.filesystems import FileSystem
 from tensorquay.formats.contents import Contents, SaveOptions
+from tensorquay.formats.directory import removal
 from tensorquay.formats.directory import writing as directories
+from tensorquay.formats.directory.claims import Commit
 from tensorquay.formats.directory.index import Index
 from tensorquay.formats.safetensors import records
 from tensorquay.frameworks.ranks import Meeting
 from tensorquay.text import summary
-
-Commit = Callable[[Index], None]
 
 
 def write_together(
@@ -38,12 +38,11 @@ def write_together(
     uri: str,
     share: Share,
     options: SaveOptions,
-    claim: Callable[[], AbstractContextManager[Commit]],
+    claim: AbstractContextManager[Commit],
 ) -> None:
     """Returns on every rank once the checkpoint is committed, or raises on every rank.
 
-    Only rank 0 calls `claim`. It enters the result before any rank writes, and leaves it before
-    any returns.
+    Only rank 0 enters `claim`: before any rank writes. It leaves it before any returns.
     """
     coordinator = Coordinator(share)
     commits: list[Commit] = []
@@ -54,7 +53,7 @@ def write_together(
                 if offer["digest"] != offers[0]["digest"]:
                     return [{"dissenter": rank}] * len(offers)
             orders = coordinator.assign(offers)
-            commits.append(claimed.enter_context(claim()))
+            commits.append(claimed.enter_context(claim))
             return orders
 
         def commit(reports: list[Any]) -> Sequence[Any]:
@@ -62,7 +61,7 @@ def write_together(
                 index = coordinator.record(reports)
                 _check(index)
             except BaseException:
-                directories.discard(filesystem, uri, shards_of(reports))
+                removal.discard(filesystem, uri, shards_of(reports))
                 raise
             commits[0](index)
             claimed.close()
@@ -75,12 +74,10 @@ def write_together(
         try:
             meeting.exchange(report, commit, last=True)
         except BaseException:
-            if (
-                meeting.undecided
-            ):  # otherwise a record may name them, and they are rank 0's to judge
-                directories.discard(filesystem, uri, report["shards"])
+            if meeting.undecided:  # or else a record may name them, and rank 0 must judge
+                removal.discard(filesystem, uri, report["shards"])
                 with contextlib.suppress(errors.Error):
-                    directories.remove_if_empty(filesystem, uri)
+                    removal.remove_if_empty(filesystem, uri)
             raise
 
 

@@ -6,18 +6,19 @@ import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensorquay import errors
-from tensorquay.checkpoint.manager.leases import lease_expiry
 from tensorquay.filesystems import Entry, FileStat, FileSystem, StagedWrite, uris
 from tensorquay.formats.directory import index as indexes
 from tensorquay.formats.directory.index import INDEX_NAME, is_shard_name
+from tensorquay.formats.directory.leases import lease_expiry
+from tensorquay.formats.directory.overlapping import lanes
+from tensorquay.formats.directory.removal import remove_if_empty
 from tensorquay.formats.directory.runs import step_number
-from tensorquay.formats.directory.writing import remove_if_empty
 from tensorquay.threads import parallel_map
 
-DEFAULT_GRACE = 24 * 3600.0  # longer than any save, since `tq.save` holds no lease
+DEFAULT_GRACE = 24 * 3600.0  # longer than any save, since that of a single file holds no lease
 
 _SAVE_TOKEN = re.compile(r"\.?model-([0-9a-f]{16})-")
 
@@ -38,7 +39,8 @@ def collect(
 ) -> list[Leftover]:
     """Removes the leftovers in a run or a checkpoint directory, or those beside a file.
 
-    It spares whatever has been written, or leased, within `grace` seconds of `now`.
+    It spares whatever has been written, or leased, within `grace` seconds of `now`. If a record or
+    a lease has a later format version, it raises and removes nothing.
     """
     sweep = _Sweep(filesystem, now, grace, dry_run)
     if not filesystem.is_directory(uri) and (found := sweep.beside_file(uri.rstrip("/"))):
@@ -49,22 +51,28 @@ def collect(
     for write in filesystem.list_staged(uri):
         staged[uris.parent(write.uri)].append(write)
     root = uris.parent(uris.join(uri, "_"))  # spelled as the keys of `staged` are
-    entries = _entries(filesystem, uri)
     # On an object store, a step that has nothing but an open upload is in no listing.
     steps = {path: FileStat() for path in staged if uris.parent(path) == root}
-    for entry in entries:
+    for entry in _entries(filesystem, uri):
         if entry.is_link:
             steps.pop(uris.join(root, entry.name), None)
         elif entry.stat.is_directory:
             steps[uris.join(root, entry.name)] = entry.stat
     paths = sorted(path for path in steps if step_number(uris.basename(path)) is not None)
 
-    def sweep_step(path: str) -> list[Leftover]:
-        return sweep.step(path, steps[path], staged.get(path, ()))
+    def visit(sweep: _Sweep, paths: Sequence[str]) -> list[list[Leftover]]:
+        def leftovers(path: str) -> list[Leftover]:
+            if path == root:
+                return sweep.directory(root, _entries(filesystem, uri), staged.get(root, ()))
+            return sweep.step(path, steps[path], staged.get(path, ()))
 
-    workers = filesystem.capabilities.concurrency if filesystem.capabilities.remote else 1
-    found = sweep.directory(root, entries, staged.get(root, ()))
-    return found + [item for items in parallel_map(sweep_step, paths, workers) for item in items]
+        return parallel_map(leftovers, paths, lanes(filesystem))
+
+    paths.insert(0, root)
+    results = visit(replace(sweep, dry_run=True), paths)
+    if not dry_run:
+        results = visit(sweep, [path for path, items in zip(paths, results, strict=True) if items])
+    return [item for items in results for item in items]
 
 
 @dataclass(frozen=True)
@@ -108,21 +116,22 @@ class _Sweep:
         self, uri: str, entries: Sequence[Entry], staged: Sequence[StagedWrite]
     ) -> list[Leftover]:
         files = {e.name: e.stat for e in entries if not e.stat.is_directory and not e.is_link}
-        leases = {name: end for name in files if (end := lease_expiry(name)) is not None}
+        leases = _leases(uri, entries)
         if any(end > self.now - self.grace for end in leases.values()):
             return []
-        found = [Leftover(uris.join(uri, name), "lease", 0) for name in leases]
-        if leases and not self.dry_run:
+        found = [Leftover(lease, "lease", 0) for lease in leases]
+        if not self.dry_run:
             # From here on their writers cannot commit, unless one has just renewed its lease.
-            self.filesystem.delete_files([lease.uri for lease in found])
-            if any(lease_expiry(e.name) is not None for e in _entries(self.filesystem, uri)):
+            # A listing that ran beside a new save may also have its shard and not its lease.
+            self.filesystem.delete_files(list(leases))
+            if _leases(uri, _entries(self.filesystem, uri)):
                 return found
         shards = {name: stat for name, stat in files.items() if is_shard_name(name)}
         staged = [write for write in staged if _is_ours(write)]
         times = [(name, stat.mtime_ns) for name, stat in shards.items()]
         times += [(uris.basename(write.uri), write.mtime_ns) for write in staged]
         active = {_save_of(name) for name, time in times if not self._old(time)}
-        needed = self._needed(uri, shards) if shards else ()
+        needed = self._needed(uri, shards) if shards or INDEX_NAME in files else ()
         orphans = [
             Leftover(uris.join(uri, name), "shard", stat.size)
             for name, stat in sorted(shards.items())
@@ -138,7 +147,7 @@ class _Sweep:
     def _needed(self, uri: str, shards: Collection[str]) -> Collection[str]:
         try:
             index = indexes.read_from(self.filesystem, uri)
-        except (errors.DataLossError, errors.UnimplementedError):  # it may name any of them
+        except errors.DataLossError:  # it may name any of them
             return shards
         return {*index.weight_map.values(), *(index.shards or ())} if index else ()
 
@@ -157,6 +166,12 @@ def _entries(filesystem: FileSystem, uri: str) -> list[Entry]:
         return list(filesystem.list_dir(uri))
     except errors.NotFoundError:
         return []
+
+
+def _leases(uri: str, entries: Sequence[Entry]) -> dict[str, int]:
+    """When each lease among the `entries` of the directory `uri` runs out."""
+    files = [uris.join(uri, e.name) for e in entries if not (e.stat.is_directory or e.is_link)]
+    return {file: end for file in files if (end := lease_expiry(file)) is not None}
 
 
 def _is_ours(write: StagedWrite) -> bool:

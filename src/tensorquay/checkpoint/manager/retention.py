@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorquay import errors
 from tensorquay.checkpoint.manager.arguments import whole_number
 from tensorquay.checkpoint.manager.steps import StepInfo, Steps
+from tensorquay.filesystems import Entry
 from tensorquay.formats.directory import index as indexes
-from tensorquay.formats.directory import writing as directories
+from tensorquay.formats.directory import removal
+from tensorquay.formats.directory.overlapping import lanes
+from tensorquay.threads import parallel_map
 
 _RECHECKED = 8  # kept steps that are examined afresh before a removal, however many are kept
 
@@ -47,11 +50,19 @@ class Policy:
         return [step for score, step in sorted(s for s in scores if not math.isnan(s[0]))]
 
 
-def surplus(steps: Steps, policy: Policy, saved: int) -> list[int]:
-    """The steps to remove now that `saved` is committed. Only earlier ones ever are."""
+def retain(steps: Steps, policy: Policy, saved: int, listed: Mapping[int, Entry]) -> None:
+    """Removes the steps before `saved`, of those `listed`, that its commit has made unnecessary.
+
+    Meeting a step of a later format version stops it: we cannot tell what that one depends on.
+    """
+    surplus = _surplus(steps, policy, saved, listed)
+    parallel_map(lambda step: remove_step(steps, step), surplus, lanes(steps.filesystem))
+
+
+def _surplus(steps: Steps, policy: Policy, saved: int, listed: Mapping[int, Entry]) -> list[int]:
     if not (policy.keep_last or policy.keep_every or policy.keep_best):
         return []
-    earlier = {step: entry for step, entry in steps.directories().items() if step < saved}
+    earlier = {step: entry for step, entry in listed.items() if step < saved}
     more = (policy.keep_last or 1) - 1
     loose = [
         step
@@ -61,7 +72,7 @@ def surplus(steps: Steps, policy: Policy, saved: int) -> list[int]:
     infos = steps.recall(loose)
     if not infos:
         return []
-    kept = _through_good(steps, reversed(earlier), more)
+    kept = _through_good(steps, list(earlier)[::-1], more)
     if policy.keep_best:
         ranking = policy.ranking(steps.recall([*earlier, saved]))
         kept |= _through_good(steps, ranking, policy.keep_best)
@@ -70,17 +81,16 @@ def surplus(steps: Steps, policy: Policy, saved: int) -> list[int]:
     return [step for step in infos if step not in kept]
 
 
-def _through_good(steps: Steps, order: Iterable[int], count: int) -> set[int]:
+def _through_good(steps: Steps, order: Sequence[int], count: int) -> set[int]:
     """The start of `order`, as far as its `count`th good step. Damaged ones stay but count nil."""
-    kept: set[int] = set()
-    good = 0
-    for step in order:
-        if good == count:
-            break
-        info = steps.recall([step]).get(step) if good >= _RECHECKED else steps.examine(step)
-        kept.add(step)
-        good += info is not None and info.problem is None and step not in steps.unrestorable
-    return kept
+    taken = good = 0
+    while good < count and taken < len(order):
+        fresh = min(count, _RECHECKED) - good
+        batch = order[taken : taken + (fresh if fresh > 0 else count - good)]
+        infos = steps.examine(batch) if fresh > 0 else steps.recall(batch)
+        taken += len(batch)
+        good += sum(not (info.problem or n in steps.unrestorable) for n, info in infos.items())
+    return set(order[:taken])
 
 
 def remove_step(steps: Steps, step: int) -> bool:
@@ -95,12 +105,11 @@ def remove_step(steps: Steps, step: int) -> bool:
     except errors.DataLossError:
         ours = any(indexes.is_shard_name(entry.name) for entry in filesystem.list_dir(uri))
         shards = {} if ours else None
-    except errors.UnimplementedError:  # a later release's
-        shards = None
     if shards is None:
         return False
     try:
-        directories.remove(filesystem, uri, shards)
+        removal.remove(filesystem, uri, shards)
+        removal.remove_if_empty(filesystem, uri)
     finally:
         steps.forget(step)
     return True

@@ -15,19 +15,20 @@ from typing import Any, Self
 from tensorquay import errors
 from tensorquay.checkpoint.collective.restoring import load_together, require_same_step
 from tensorquay.checkpoint.collective.shares import Share, share_of
-from tensorquay.checkpoint.collective.writing import Commit, write_together
+from tensorquay.checkpoint.collective.writing import write_together
 from tensorquay.checkpoint.loading import load_as
 from tensorquay.checkpoint.manager import collection
 from tensorquay.checkpoint.manager.arguments import plain_metrics, seconds, whole_number
 from tensorquay.checkpoint.manager.background import BackgroundSaves
-from tensorquay.checkpoint.manager.leases import Clock
-from tensorquay.checkpoint.manager.retention import Policy, remove_step, surplus
+from tensorquay.checkpoint.manager.retention import Policy, remove_step, retain
 from tensorquay.checkpoint.manager.steps import StepInfo, Steps
-from tensorquay.checkpoint.manager.writing import Claim, write_part
 from tensorquay.checkpoint.saving import contents_of, shard_limit
-from tensorquay.filesystems import uris
+from tensorquay.filesystems import Entry, uris
 from tensorquay.formats.contents import Contents, SaveOptions
-from tensorquay.formats.directory.index import StepRecord
+from tensorquay.formats.directory.claims import Claim, Commit
+from tensorquay.formats.directory.index import Index, StepRecord
+from tensorquay.formats.directory.overlapping import side_by_side
+from tensorquay.formats.directory.writing import write_directory
 from tensorquay.formats.safetensors.writing import check
 from tensorquay.frameworks.ranks import (
     DEFAULT_TIMEOUT,
@@ -64,8 +65,6 @@ class CheckpointManager:
         max_shard_size: int | str | None = None,
         durable: bool = True,
         max_in_flight: int = 1,
-        lease: float | timedelta = 300.0,
-        clock: Clock = time.time,
         collective: bool | Ranks = True,
         timeout: float | timedelta = DEFAULT_TIMEOUT,
     ) -> None:
@@ -78,8 +77,6 @@ class CheckpointManager:
             max_shard_size: Tensor bytes in each file of a step, such as "2GB".
             durable: A local step survives a power loss before any older one is removed.
             max_in_flight: Background saves at once. Each holds a copy of the state in memory.
-            lease: Seconds for which a save that has gone silent is still safe from `collect`.
-            clock: Gives the time, in seconds since 1970.
             collective: If false, this process works alone, though a process group is up.
             timeout: Seconds for which a rank waits for the others to arrive, or to finish writing.
         """
@@ -89,14 +86,11 @@ class CheckpointManager:
         self._policy = Policy(keep_last, keep_every, keep_best, metric, mode)
         self._options = SaveOptions(durable=durable, max_shard_size=shard_limit(max_shard_size))
         self._background = BackgroundSaves(whole_number(max_in_flight, "max_in_flight", 1))
-        self._term = seconds(lease, "lease")
-        if not self._term:
-            raise errors.InvalidArgumentError("lease must be longer than zero seconds")
         self._timeout = timeout_seconds(timeout)
         self._collective = collective
-        self._clock = clock
         self._steps = Steps(get_filesystem(self.uri), self.uri)
         self._last_queued: int | None = None
+        self._last_written: int | None = None
         self._passed_over: set[int] = set()  # damaged steps that a restore fell back from
         self._closed = False
         if ranks := current_ranks(collective):
@@ -128,6 +122,7 @@ class CheckpointManager:
         Raises:
             AlreadyExistsError: The step exists, or another writer committed it first.
             FailedPreconditionError: A later step exists.
+            UnimplementedError: The run has been continued by a later release, in a later format.
         """
         if self._closed:
             raise errors.ClosedError(f"cannot save to {self.uri}: the manager is closed")
@@ -136,7 +131,7 @@ class CheckpointManager:
         meeting = self._meet(ranks, f"save step {number} of") if ranks else None
         with meeting or contextlib.nullcontext():  # so that the others hear why we are not coming
             self._background.check()
-            record = StepRecord(number, float(self._clock()), plain_metrics(metrics))
+            record = StepRecord(number, time.time(), plain_metrics(metrics))
             self._warn_if_unranked(record.metrics)
             write: Callable[[Contents], None]
             if meeting:
@@ -215,7 +210,9 @@ class CheckpointManager:
 
     def steps(self) -> list[int]:
         """The committed steps, in order, whether or not they have been damaged since."""
-        return self._steps.committed()
+        steps = self._steps.committed()
+        self._steps.recall(steps[-1:])  # raises if a later release has continued the run
+        return steps
 
     def latest_step(self) -> int | None:
         """The highest committed step. None means that storage answered, and there is none."""
@@ -226,13 +223,14 @@ class CheckpointManager:
         if self._policy.metric is None:
             raise errors.InvalidArgumentError("best_step needs a manager opened with metric=")
         for step in self._policy.ranking(self._steps.recall(self._steps.committed())):
-            if (info := self._steps.examine(step)) and not info.problem:
+            if (info := self._steps.examine([step]).get(step)) and not info.problem:
                 return step
         return None
 
     def info(self, step: int) -> StepInfo:
         """A committed step's URI, size, time, metrics and metadata."""
-        info = self._steps.examine(whole_number(step, "step", 0))
+        number = whole_number(step, "step", 0)
+        info = self._steps.examine([number]).get(number)
         if info is None:
             raise self._no_such_step(step)
         return info
@@ -243,7 +241,7 @@ class CheckpointManager:
         self._background.drain()
         if not self._steps.is_committed(number):
             raise self._no_such_step(number)
-        self._remove(number)
+        self._remove(number, self._steps.directories())
 
     def collect(
         self, *, grace: float | timedelta = collection.DEFAULT_GRACE, dry_run: bool = False
@@ -253,7 +251,7 @@ class CheckpointManager:
             self._steps.filesystem,
             self.uri,
             grace=seconds(grace, "grace"),
-            now=self._clock(),
+            now=time.time(),
             dry_run=dry_run,
         )
 
@@ -276,40 +274,58 @@ class CheckpointManager:
         return f"CheckpointManager({self.uri!r})"
 
     def _write(self, record: StepRecord, rollback: bool, contents: Contents) -> None:
-        uri = self._steps.directory(record.number)
-        with self._claimed(record, rollback) as commit:
-            commit(write_part(self._steps.filesystem, uri, contents, self._options))
+        uri, claim = self._steps.directory(record.number), self._claimed(record, rollback)
+        write_directory(self._steps.filesystem, uri, contents, self._options, claim)
 
     def _write_together(
         self, meeting: Meeting, share: Share, record: StepRecord, rollback: bool, contents: Contents
     ) -> None:
         uri, share = self._steps.directory(record.number), replace(share, contents=contents)
-        claim = functools.partial(self._claimed, record, rollback)
+        claim = self._claimed(record, rollback)
         write_together(meeting, self._steps.filesystem, uri, share, self._options, claim)
         if meeting.rank:
-            self._note_written(record.number)
+            self._steps.forget(record.number)
+            self._passed_over.discard(record.number)
 
     @contextlib.contextmanager
     def _claimed(self, record: StepRecord, rollback: bool) -> Iterator[Commit]:
         """Holds a step while its shards are written and committed, and then applies retention."""
-        step, filesystem = record.number, self._steps.filesystem
-        uri = self._steps.directory(step)
-
-        def in_order() -> None:
-            if not rollback:
-                self._require_newest(step)
-
-        in_order()
+        step, steps, filesystem = record.number, self._steps, self._steps.filesystem
         options = replace(self._options, overwrite=rollback or step in self._passed_over)
-        with Claim(filesystem, uri, options, self._term, self._clock) as claim:
-            # Again, since a rival's copy of this step may have come and gone in the meantime.
-            yield lambda index: claim.commit(replace(index, step=record), in_order)
-        self._note_written(step)
-        self._retain(step, rollback)
+        listed: dict[int, Entry] = {}
 
-    def _note_written(self, step: int) -> None:
-        self._steps.forget(step)
-        self._passed_over.discard(step)
+        def approve() -> None:
+            # A rival's copy of this step stops the commit by itself, unless it has come and gone.
+            listed.update(steps.directories())
+            if not rollback and max(listed, default=step) > step:
+                self._require_newest(step)
+            if options.durable:  # a killed save may have made these and not synced them
+                filesystem.sync_dir(self.uri)
+                with contextlib.suppress(errors.PermissionDeniedError):
+                    filesystem.sync_dir(uris.parent(self.uri))
+
+        def commit_step(index: Index) -> None:
+            index = replace(index, step=record)
+            commit(index)
+            steps.remember(step, index)
+            self._passed_over.discard(step)
+            self._last_written = step
+
+        admit = functools.partial(self._admit, step, rollback)
+        claim = Claim(filesystem, steps.directory(step), options, admit=admit, approve=approve)
+        with claim as commit:
+            yield commit_step
+            side_by_side(filesystem, claim.release, lambda: self._retain(step, rollback, listed))
+
+    def _admit(self, step: int, rollback: bool) -> None:
+        """Refuses a save before any of its data is written."""
+        if not rollback and self._last_written is not None and step > self._last_written:
+            return  # only a rival can be in its way, and the commit looks for one
+        if rollback:
+            latest = self._steps.latest()
+            self._steps.examine([n for n in self._steps.directories() if n > step or n == latest])
+        elif (latest := self._require_newest(step)) is not None:
+            self._steps.examine([latest])  # raises if its format is a later one
 
     @property
     def _topic(self) -> str:
@@ -318,40 +334,41 @@ class CheckpointManager:
     def _meet(self, ranks: Ranks, occasion: str) -> Meeting:
         return ranks.meet(self._topic, occasion, self._timeout, _ADVICE)
 
-    def _retain(self, saved: int, rollback: bool) -> None:
+    def _retain(self, saved: int, rollback: bool, listed: Mapping[int, Entry]) -> None:
         """Removes what the commit of `saved` has made unnecessary."""
-        for step in reversed(self._steps.committed()) if rollback else ():
-            if step > saved:
-                self._remove(step)
+        for step in sorted(listed, reverse=True) if rollback else ():
+            if step > saved and self._steps.is_committed(step):
+                self._remove(step, listed)
         try:
-            for step in surplus(self._steps, self._policy, saved):
-                remove_step(self._steps, step)
+            retain(self._steps, self._policy, saved, listed)
         except errors.Error as error:  # no reason to stop training: the next save tries again
             warnings.warn(
                 f"step {saved} of {self.uri} was saved, but older ones remain: {error}",
                 RuntimeWarning,
-                stacklevel=6,
+                stacklevel=2,
             )
 
-    def _remove(self, step: int) -> None:
-        entry = self._steps.directories().get(step)
+    def _remove(self, step: int, listed: Mapping[int, Entry]) -> None:
+        entry = listed.get(step)
         if entry and (entry.is_link or not remove_step(self._steps, step)):
             raise errors.FailedPreconditionError(
                 f"cannot remove {self._steps.directory(step)}: it is a link, "
-                "or was not written by this tensorquay; move it out of the run"
+                "or was not written by tensorquay; move it out of the run"
             )
 
-    def _require_newest(self, step: int) -> None:
-        latest = self._steps.latest(least=step, skipping=self._passed_over)
+    def _require_newest(self, step: int) -> int | None:
+        """The step that `step` would follow."""
+        latest = self._steps.latest(skipping=self._passed_over)
         if latest == step:
             raise errors.AlreadyExistsError(
                 f"cannot save step {step} of {self.uri}: it exists; rollback=True replaces it"
             )
-        if latest is not None:
+        if latest is not None and latest > step:
             raise errors.FailedPreconditionError(
                 f"cannot save step {step} of {self.uri}: the run has reached step {latest}. "
                 f"Resume with restore(), or pass rollback=True to remove the steps after {step}"
             )
+        return latest
 
     def _load(self, step: int, ranks: Ranks | None, options: Mapping[str, Any]) -> Any:
         if not self._steps.is_committed(step):

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import mmap
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from tensorquay import errors
+from tensorquay.buffers import huge_pages
 from tensorquay.formats.contents import Contents, OutgoingTensor
 from tensorquay.formats.dtypes import UINT8, Array
 from tensorquay.frameworks.downloads import DeviceData, downloading
@@ -21,22 +20,17 @@ _ALIGNMENT = 64  # a cache line, so that no two threads write to one
 _PIECE_SIZE = 32 << 20  # small enough to keep every thread busy to the end
 _PARALLEL_FROM = 4 << 20  # less than this is copied before a thread has started
 _MAX_WORKERS = 16  # enough to fill a memory bus
-_MADV_WIPEONFORK = 18  # Linux's; the mmap module has no name for it
 
 
 def allocate_staging(size: int) -> Array:
     """`size` bytes of page-aligned host memory. All staging memory comes from here."""
     try:
-        memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+        # Were these pages shared with forked data loaders, each snapshot would copy them twice.
+        memory = huge_pages(size, inherited=False) or mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError):
         raise errors.ResourceExhaustedError(
             f"there is no memory for a snapshot of {format_size(size)}; save with background=False"
         ) from None
-    if sys.platform == "linux":
-        # Were these pages shared with forked data loaders, each snapshot would copy them twice.
-        for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
-            with contextlib.suppress(OSError):
-                memory.madvise(advice)
     return np.frombuffer(memory, UINT8)
 
 

@@ -5,14 +5,15 @@ Nothing here changes storage.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
 from tensorquay import errors
 from tensorquay.filesystems import Entry, FileStat, FileSystem, uris
 from tensorquay.formats.directory import index as indexes
-from tensorquay.formats.directory.index import INDEX_NAME
+from tensorquay.formats.directory.index import INDEX_NAME, Index
+from tensorquay.formats.directory.overlapping import lanes
 from tensorquay.formats.directory.runs import STEP_PREFIX, step_name, step_number
 from tensorquay.text import listing
 from tensorquay.threads import parallel_map
@@ -41,8 +42,14 @@ class StepInfo:
     """Why it cannot be relied on. Tensor data is not read, so None does not prove it intact."""
 
 
+_UNREAD = StepInfo(-1, "")
+
+
 class Steps:
-    """One run's directory. A run that does not exist yet has no steps; other failures raise."""
+    """One run's directory. A run that does not exist yet has no steps; other failures raise.
+
+    So does reading a step of a later format version, which is not a damaged one.
+    """
 
     def __init__(self, filesystem: FileSystem, uri: str) -> None:
         self.filesystem = filesystem
@@ -51,6 +58,7 @@ class Steps:
         """The steps in which a restore has met damage, and what it met."""
         self._seen: dict[int, StepInfo | None] = {}
         self._stamps: dict[int, FileStat] = {}
+        self._lanes = lanes(filesystem)
 
     def directory(self, step: int) -> str:
         return uris.join(self.uri, step_name(step))
@@ -58,7 +66,7 @@ class Steps:
     def directories(self) -> dict[int, Entry]:
         """Every step directory, committed or not, in order. It takes one listing."""
         try:
-            entries = list(self.filesystem.list_dir(self.uri, STEP_PREFIX))
+            entries = list(self.filesystem.list_dir(self.uri, prefix=STEP_PREFIX))
         except errors.NotFoundError:
             entries = []
         found = {
@@ -82,67 +90,66 @@ class Steps:
         self._stamps = stamps
         return sorted(stamps)
 
-    def latest(self, *, least: int = 0, skipping: Collection[int] = ()) -> int | None:
-        """The highest committed step, from `least` up."""
+    def latest(self, *, skipping: Collection[int] = ()) -> int | None:
+        """The highest committed step that is not among those to skip."""
         # A writer may commit a step that we have passed over, and remove the one before it that
         # we were about to find. So any answer but the top directory has to be given twice.
         previous = None
         for _ in range(_PASSES):
-            steps = [n for n in reversed(self.directories()) if n >= least and n not in skipping]
+            steps = [n for n in reversed(self.directories()) if n not in skipping]
             found = next(filter(self.is_committed, steps), None)
             if not steps or found == steps[0] or previous == (steps, found):
                 return found
             previous = steps, found
         raise errors.AbortedError(f"cannot find the latest step of {self.uri}: it keeps changing")
 
-    def examine(self, step: int) -> StepInfo | None:
-        """What storage says of `step` now; None if it is not committed."""
-        info = self._seen[step] = self._read(step)
-        return info
+    def examine(self, steps: Sequence[int]) -> dict[int, StepInfo]:
+        """What storage says now of those of `steps` that are committed."""
+        found = dict(zip(steps, parallel_map(self._read, steps, self._lanes), strict=True))
+        self._seen.update(found)
+        return {step: info for step, info in found.items() if info}
 
     def recall(self, steps: Collection[int]) -> dict[int, StepInfo]:
-        """As `examine` for those of `steps` that are committed, but reading each only once."""
-        known = self._seen.copy()
-        unknown = [step for step in steps if step not in known]
-        examined = parallel_map(self.examine, unknown, self._workers)
-        known.update(zip(unknown, examined, strict=True))
-        return {step: info for step in steps if (info := known[step])}
+        """As `examine`, but a step that has been read or written is not read again."""
+        known = {step: self._seen.get(step, _UNREAD) for step in steps}
+        known |= self.examine([step for step, info in known.items() if info is _UNREAD])
+        return {step: info for step, info in known.items() if info and info is not _UNREAD}
+
+    def remember(self, step: int, index: Index) -> None:
+        """Notes that `index` has been committed as `step`."""
+        self.forget(step)
+        self._seen[step] = self._describe(step, index, None)
 
     def forget(self, step: int) -> None:
         """Notes that `step` has been written or removed."""
         self._seen.pop(step, None)
         self.unrestorable.pop(step, None)
 
-    @property
-    def _workers(self) -> int:
-        capabilities = self.filesystem.capabilities
-        return capabilities.concurrency if capabilities.remote else 1
-
     def _read(self, step: int) -> StepInfo | None:
         uri = self.directory(step)
         try:
             index = indexes.read_from(self.filesystem, uri)
-            if index is None:
-                return None
-            sizes = {entry.name: entry.stat.size for entry in self.filesystem.list_dir(uri)}
-        except errors.NotFoundError:
-            return None
-        except (errors.DataLossError, errors.UnimplementedError) as error:
+        except errors.DataLossError as error:
             return StepInfo(step, uri, problem=str(error))
+        if index is None:
+            return None
         if index.shards is None:
             return StepInfo(step, uri, problem=f"{uri} was written by another tool")
         problem = self.unrestorable.get(step)
-        if lost := [name for name, shard in index.shards.items() if sizes.get(name) != shard.size]:
+        if lost := indexes.lost_shards(self.filesystem, uri, index.shards):
             if not self.is_committed(step):  # it was removed while we looked
                 return None
             problem = f"{uri} has a shard that is missing or of the wrong size: {listing(lost, 3)}"
+        return self._describe(step, index, problem)
+
+    def _describe(self, step: int, index: Index, problem: str | None) -> StepInfo:
         return StepInfo(
             step,
-            uri,
-            sum(shard.size for shard in index.shards.values()),
+            self.directory(step),
+            sum(shard.size for shard in (index.shards or {}).values()),
             index.step.time if index.step else None,
             index.step.metrics if index.step else {},
-            index.metadata,
+            dict(index.metadata),
             problem,
         )
 
@@ -154,7 +161,7 @@ class Steps:
             if len(entries) < limit:
                 records = {f"{step_name(step)}/{INDEX_NAME}": step for step in steps}
                 return {records[e.name]: e.stat for e in entries if e.name in records}
-        stats = zip(steps, parallel_map(self._record_stat, list(steps), self._workers), strict=True)
+        stats = zip(steps, parallel_map(self._record_stat, list(steps), self._lanes), strict=True)
         return {step: stat for step, stat in stats if stat}
 
     def _record_stat(self, step: int) -> FileStat | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,7 +24,8 @@ SINGLE_FILE_NAME = "model.safetensors"
 MAX_INDEX_SIZE = 256 << 20
 
 _OURS = "tensorquay"
-_SHARD_NAME = re.compile(r"model-[0-9a-f]{16}-\d{5,}-of-\d{5,}\.safetensors")
+_SHARD_PREFIX = "model-"
+_SHARD_NAME = re.compile(_SHARD_PREFIX + r"[0-9a-f]{16}-\d{5,}-of-\d{5,}\.safetensors")
 
 
 @dataclass(frozen=True)
@@ -55,12 +56,22 @@ class Index:
 
 def shard_name(token: str, number: int, count: int) -> str:
     """The name of a shard. `token`, 16 hexadecimal digits, is unique to one save."""
-    return f"model-{token}-{number:05d}-of-{count:05d}.safetensors"
+    return f"{_SHARD_PREFIX}{token}-{number:05d}-of-{count:05d}.safetensors"
 
 
 def is_shard_name(name: str) -> bool:
     """Whether `name` came from `shard_name`. Nothing else in a directory is ours to delete."""
     return _SHARD_NAME.fullmatch(name) is not None
+
+
+def lost_shards(filesystem: FileSystem, directory: str, shards: Mapping[str, Written]) -> list[str]:
+    """Those of `shards` that are missing or of the wrong size. It takes one listing."""
+    try:
+        entries = filesystem.list_dir(directory, prefix=_SHARD_PREFIX)
+        sizes = {entry.name: entry.stat.size for entry in entries}
+    except errors.NotFoundError:
+        sizes = {}
+    return [name for name, shard in shards.items() if sizes.get(name) != shard.size]
 
 
 def encode(index: Index) -> bytes:
@@ -134,25 +145,42 @@ def _step_record(stored: Any) -> StepRecord:
     return StepRecord(int(stored["number"]), float(stored["time"]), metrics)
 
 
+def _unseal(uri: str, document: Any) -> Any:
+    """Our part of an index, once its version and its checksum have passed; None if it has none."""
+    if not isinstance(document, dict):
+        return None
+    summary = document.get("metadata")
+    if _OURS not in document and not (isinstance(summary, dict) and summary.get("writer") == _OURS):
+        return None
+    ours = document.get(_OURS)
+    if not isinstance(ours, dict) or "version" not in ours:
+        raise ValueError("its tensorquay record is malformed (it has no version)")
+    version, seal = ours["version"], ours.pop("crc32c", None)
+    ours["version"] = records.VERSION  # if the seal fits this, a higher number is damage
+    sealed = seal == strict_json.checksum(document)
+    if not sealed:
+        records.check_version(uri, version)
+    if not sealed or version != records.VERSION:
+        raise ValueError("it does not match its checksum")
+    return ours
+
+
+def _require_inside(paths: Iterable[str]) -> None:
+    for path in paths:
+        if not path or path.startswith("/") or ".." in path.split("/") or "\0" in path:
+            raise ValueError(f"the shard {quote(path)} is not inside its directory")
+
+
 def _interpret(uri: str, document: Any) -> Index:
+    ours = _unseal(uri, document)  # first, since a later release may change all the rest
     if not isinstance(document, dict) or "weight_map" not in document:
         raise ValueError(f"it is JSON with no weight_map: {quote(document, 80)}")
     weight_map = records.string_map(document["weight_map"])
-    for path in set(weight_map.values()):
-        if not path or path.startswith("/") or ".." in path.split("/") or "\0" in path:
-            raise ValueError(f"the shard {quote(path)} is not inside its directory")
-    summary = document.get("metadata")
-    if _OURS not in document and not (isinstance(summary, dict) and summary.get("writer") == _OURS):
+    _require_inside(set(weight_map.values()))
+    if ours is None:
         return Index(weight_map)
     try:
-        ours = document[_OURS]
-        version, seal = ours["version"], ours.pop("crc32c", None)
-        ours["version"] = records.VERSION  # if the seal fits this, a higher number is damage
-        sealed = seal == strict_json.checksum(document)
-        if not sealed:
-            records.check_version(uri, version)
-        if not sealed or version != records.VERSION:
-            raise ValueError("it does not match its checksum")
+        _require_inside(ours["shards"])
         index = Index(
             weight_map,
             int(document["metadata"]["total_size"]),

@@ -1,4 +1,4 @@
-"""A writer's claim on the directory that it is filling.
+"""What tells collection that a directory is being filled.
 
 A lease is an empty file whose name says when it runs out. No name is ever written twice, so once
 collection has deleted a lease, its writer is certain to find out. Clocks decide only when
@@ -12,20 +12,24 @@ import math
 import os
 import re
 import threading
-from collections.abc import Callable
+import time
 
 from tensorquay import errors
 from tensorquay.filesystems import FileSystem, WriteOptions, uris
+from tensorquay.formats.safetensors import records
 
-Clock = Callable[[], float]
-"""Gives seconds since 1970."""
-
-_NAME = re.compile(r"\.lease-[0-9a-f]{16}-([0-9]{1,20})")
+_TERM = 300.0  # seconds; outlasts a paused machine or an outage that retries would ride out
 _RENEWALS = 4  # in each term, so that a lease outlasts a few that fail
 
+_ANY_VERSION = re.compile(r"\.lease-v([1-9][0-9]{0,7})-")
+_NAME = re.compile(r"\.lease-v1-[0-9a-f]{16}-([0-9]{1,20})")
 
-def lease_expiry(name: str) -> int | None:
-    """When the lease with this file name runs out; None if it is not a lease."""
+
+def lease_expiry(uri: str) -> int | None:
+    """When a lease runs out; None if `uri` is no lease. A later release's raises."""
+    name = uris.basename(uri)
+    if match := _ANY_VERSION.match(name):
+        records.check_version(uri, int(match[1]))
     match = _NAME.fullmatch(name)
     return int(match[1]) if match else None
 
@@ -33,11 +37,9 @@ def lease_expiry(name: str) -> int | None:
 class Lease:
     """Held from `acquire` to `release`, and renewed meanwhile. It means nothing after a fork."""
 
-    def __init__(self, filesystem: FileSystem, directory: str, term: float, clock: Clock) -> None:
+    def __init__(self, filesystem: FileSystem, directory: str) -> None:
         self._filesystem = filesystem
         self._directory = directory
-        self._term = term
-        self._clock = clock
         self._pid = os.getpid()
         self._current: str | None = None
         self._files: list[str] = []  # a write that raised may have landed all the same
@@ -59,13 +61,13 @@ class Lease:
                 return
             # In this order, either we see a collector's deletion or it sees our new file.
             new = self._write()
-            self._current = new if self._filesystem.is_file(self._current) else None
+            self._current = new if self._stands(self._current) else None
             self._delete_others()
 
     def is_held(self) -> bool:
         """Whether collection has left the lease, and so the directory, alone until now."""
         with self._lock:
-            return self._current is not None and self._filesystem.is_file(self._current)
+            return self._current is not None and self._stands(self._current)
 
     def release(self) -> None:
         """Ends the lease. It does not raise: one that cannot be deleted runs out."""
@@ -77,16 +79,22 @@ class Lease:
             self._delete_others()
 
     def _keep(self) -> None:
-        while not self._released.wait(min(self._term / _RENEWALS, threading.TIMEOUT_MAX)):
+        while not self._released.wait(_TERM / _RENEWALS):
             with contextlib.suppress(errors.Error):
                 self.renew()
 
     def _write(self) -> str:
-        name = f".lease-{os.urandom(8).hex()}-{math.ceil(self._clock() + self._term)}"
+        name = f".lease-v{records.VERSION}-{os.urandom(8).hex()}-{math.ceil(time.time() + _TERM)}"
         uri = uris.join(self._directory, name)
         self._files.append(uri)
         self._filesystem.open_write(uri, WriteOptions(size=0)).close()
         return uri
+
+    def _stands(self, uri: str) -> bool:
+        try:
+            return self._filesystem.is_file(uri)
+        except errors.PermissionDeniedError:  # a role that may only write has only the clock
+            return time.time() < (lease_expiry(uri) or 0)
 
     def _delete_others(self) -> None:
         if others := [uri for uri in self._files if uri != self._current]:
