@@ -11,7 +11,7 @@ import pytest
 
 import tensorquay as tq
 from tensorquay import errors
-from tensorquay.checkpoint.transforming import explain
+from tensorquay.checkpoint.explaining import explain
 from tensorquay.filesystems import MemoryFileSystem
 from tensorquay.runtime import ops, tensor
 from tensorquay.runtime.dispatch import node_of
@@ -141,15 +141,53 @@ def test_an_operation_with_no_window_rule_is_made_once_or_refused(source, out):
         explain(padded, source, out, memory="16MiB")
 
 
-def test_explain_moves_nothing_and_its_figures_are_what_happens(source, out):
+def explained_and_run(fn, inputs, output, **options):
+    """The explanation, once the transform has been held to it."""
     reader = tq.metrics.Reader()
-    told = explain(average, [source, source], out, memory="32MiB")
+    told = explain(fn, inputs, output, **options)
     assert reader.read("tensors.bytes") == 0
-    tq.transform(average, [source, source], out, memory="32MiB")
+    tq.transform(fn, inputs, output, **options)
     assert (told.requests, told.bytes_read) == (reader.read("tensors.reads"), bytes_read(reader))
     assert told.bytes_written == reader.read("tensors.bytes", direction="write")
+    return told
+
+
+def test_explain_moves_nothing_and_its_figures_are_what_happens(source, out):
+    told = explained_and_run(average, [source, source], out, memory="32MiB")
     assert told.peak_memory <= 32 * MIB
     assert all(word in str(told) for word in ("read('w'", "fused(", "windows of", "peak memory"))
+
+
+@pytest.mark.parametrize("reserve_head", [True, False])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("out.safetensors", {}),
+        ("out.safetensors", {"flat": True}),
+        ("out", {"max_shard_size": 5000}),
+        ("out.npz", {"flat": True}),
+    ],
+)
+def test_explain_counts_shards_ties_and_second_passes(mem_root, mount, reserve_head, name, options):
+    filesystem = MemoryFileSystem()
+    filesystem.capabilities = dataclasses.replace(
+        filesystem.capabilities, reserve_head=reserve_head
+    )
+    tied = W[0]
+    state = {"a": W[1].astype("i1"), "b": [tied, tied], "c": W[2].astype("f8"), "d": W[3, :9]}
+    tq.save(f"{mem_root}/in.safetensors", state)
+    explained_and_run(dict, f"{mem_root}/in.safetensors", mount(filesystem) + name, **options)
+
+
+def test_explain_counts_what_is_read_only_to_verify_a_slice(mem_root, out):
+    tq.save(f"{mem_root}/in.npz", {"w": W[:1280]})
+    told = explained_and_run(lambda a: {"rows": a["w"][5:10]}, f"{mem_root}/in.npz", out)
+    assert told.bytes_read == W[:1280].nbytes
+
+
+def test_explain_refuses_a_dtype_that_the_output_lacks(source, mem_root):
+    with pytest.raises(errors.InvalidTypeError, match=r"bfloat16 in \.npz: 'w'"):
+        explain(average, [source, source], f"{mem_root}/out.npz")
 
 
 @pytest.mark.parametrize("max_shard_size", [None, "100KB"])
@@ -318,6 +356,28 @@ def test_the_trace_has_read_compute_and_write_spans(source, out, mem_root):
 def test_a_result_of_the_wrong_kind_is_refused(source, out, fn, message):
     with pytest.raises(errors.InvalidTypeError, match=message):
         tq.transform(fn, source, out)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"fn": None}, "None is not a function"),
+        ({"fn": average}, "cannot take 1: missing a required argument: 'b'"),
+        ({"inputs": None}, "URI or a list of them, not NoneType"),
+        ({"inputs": {"w": W}}, "URI or a list of them, not dict"),
+        ({"inputs": [5]}, "URI must be"),
+        ({"metadata": 5, "output": "mem://out.npz"}, "metadata must be a dict"),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(source, out, arguments, message):
+    with pytest.raises(errors.InvalidTypeError, match=message):
+        tq.transform(**{"fn": dict, "inputs": source, "output": out, **arguments})
+
+
+def test_an_input_that_came_open_is_left_open(source, out):
+    with tq.open_tensors(source) as f:
+        tq.transform(lambda a: {"row": a["w"][3]}, f, out)
+        assert (f["w"][3] == tq.load(out)["row"]).all()
 
 
 def test_plain_save_and_load_do_not_import_the_runtime():

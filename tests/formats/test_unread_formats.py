@@ -48,13 +48,18 @@ def test_a_v1_checkpoint_is_named(mem_root, copy_sample, put):
             tq.load(uri)
 
 
-def test_a_directory_of_v1_shards_is_named_and_a_data_set_is_not(mem_root, copy_sample, put):
+def test_a_directory_or_a_prefix_of_v1_shards_is_named_and_a_data_set_is_not(
+    mem_root, copy_sample, put
+):
     copy_sample("v1.ckpt", f"{mem_root}/old/export-00000-of-00001")
-    with pytest.raises(tq.errors.UnimplementedError, match="TensorFlow V1"):
-        tq.load(f"{mem_root}/old")
+    put(f"{mem_root}/old/checkpoint.txt", b'model_checkpoint_path: "export-?????-of-00001"\n')
+    for name in ("old", "old/export", "old/export-?????-of-00001", "old/checkpoint.txt"):
+        with pytest.raises(tq.errors.UnimplementedError, match="TensorFlow V1"):
+            tq.load(f"{mem_root}/{name}")
     put(f"{mem_root}/data/train-00000-of-00001", b"records")
-    with pytest.raises(tq.errors.NotFoundError):
-        tq.load(f"{mem_root}/data")
+    for name in ("data", "data/train", "old/expo"):
+        with pytest.raises(tq.errors.NotFoundError):
+            tq.load(f"{mem_root}/{name}")
 
 
 def test_an_index_of_keras_shards_is_named(mem_root, put):

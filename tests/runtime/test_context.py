@@ -214,7 +214,7 @@ def test_devices_started_with_one_step_id_meet_and_fail_together(context):
     right.start_execute(lambda lane: lane.receive(lane.index), step_id=7)
     with pytest.raises(errors.FailedPreconditionError, match="not been joined"):
         right.start_execute("negative", [1.0])
-    left.start_execute(lambda lane, x: lane.send(lane.index, x), [left.pack([1, 2])], step_id=7)
+    left.start_execute(lambda lane, x: lane.send(lane.index, x), left.pack([1, 2]), step_id=7)
     sent, received = ParallelDevice.join_all([left, right])
     assert (sent, [part.item() for part in right.unpack(received)]) == (None, [1, 2])
     right.start_execute(lambda lane: lane.receive("never"), step_id=8)

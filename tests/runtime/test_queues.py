@@ -1,3 +1,5 @@
+from datetime import timedelta
+
 import numpy as np
 import pytest
 
@@ -57,3 +59,13 @@ def test_an_error_passes_through_and_is_never_taken_for_the_end():
     for call in (lambda: list(queue), lambda: queue.enqueue(2)):
         with pytest.raises(errors.OutOfRangeError, match="too far"):
             call()
+
+
+def test_a_timeout_may_be_a_duration_or_endless():
+    queue = FIFOQueue()
+    with pytest.raises(errors.DeadlineExceededError):
+        queue.dequeue(timeout=timedelta(0))
+    with Executor() as consumer:
+        taken = consumer.submit(queue.dequeue, timeout=float("inf"))
+        queue.enqueue(7)
+        assert taken.result(timeout=float("inf")) == 7

@@ -39,6 +39,7 @@ def test_a_target_may_feed_another_and_each_may_be_seeded():
         z = (y * y).sum()
     assert tape.gradient([y, z], x).tolist() == [3 + 18, 3 + 36]
     assert tape.gradient([z, y], x, [0.5, [10, 0]]).tolist() == [9 + 30, 18]
+    assert tape.gradient({"a": [z, y]}, x, {"a": [None, 0]}).tolist() == [18, 36]
     assert tape.gradient(z, y).tolist() == [6, 12]
     with pytest.raises(errors.InvalidArgumentError, match="does not fit"):
         tape.gradient(y, x, np.ones(3))

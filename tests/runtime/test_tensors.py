@@ -176,3 +176,30 @@ def test_a_read_only_view_is_copied_if_its_array_can_change():
 def test_what_numpy_would_trip_over_is_one_of_our_errors(expression):
     with pytest.raises(errors.Error):
         eval(expression, globals(), {"x": runtime.tensor(A)})
+
+
+@pytest.mark.parametrize(
+    ("expression", "message"),
+    [
+        ("runtime.function(5)", "only a function"),
+        ("ops.concatenate(5)", "list of tensors"),
+        ("Operation(None)", "no operation is named None"),
+        ("runtime.Node.make('add', 1, 2)", "must be nodes"),
+        ("runtime.FIFOQueue('3')", "capacity"),
+        ("runtime.FIFOQueue().enqueue(1, size=[])", "number of bytes"),
+        ("runtime.FIFOQueue().dequeue(timeout='1')", "timeout"),
+        ("runtime.FIFOQueue().close('why')", "exception"),
+        ("runtime.Executor().submit(None)", "callable"),
+        ("setattr(context, 'executor', 'async')", "Executor"),
+        ("context.create_queue([])", "id"),
+        ("runtime.ParallelDevice(2)", "list of device names"),
+        ("runtime.ParallelDevice(['CPU']).start_execute(None)", "name or a function"),
+        ("runtime.ParallelDevice(['CPU']).start_execute('negative', x, step_id=[])", "step id"),
+        ("runtime.GradientTape().gradient([x, x], x, 5)", "nested as the targets"),
+        ("runtime.GradientTape().gradient({'a': x}, x, {'b': 1})", "nested as the targets"),
+        ("runtime.run_options(passes={'prune': 'no'}).__enter__()", "True, False or None"),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(expression, message):
+    with runtime.Context() as context, pytest.raises(errors.Error, match=message):
+        eval(expression, globals(), {"x": runtime.tensor(A), "context": context})

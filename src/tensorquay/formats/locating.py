@@ -19,6 +19,7 @@ from tensorquay.text import listing, quote
 _FILE_NAME = re.compile(r".*\.[A-Za-z]{2,}")
 _ONE_OF_MANY = re.compile(r".*-\d+-of-\d+(\.\w+)?")
 _FIRST_OF_V1 = re.compile(r".*(?<!\.data)-00000-of-\d{5}")
+_ALL_OF_V1 = re.compile(r"-\?{5}-of-\d{5}$")  # how a sharded V1 Saver names what it saved
 _ABSOLUTE = re.compile(r"/|[A-Za-z][\w+.-]*:/")  # from the root, a drive or a scheme
 _ABSENT = (errors.NotFoundError, errors.FailedPreconditionError, errors.PermissionDeniedError)
 
@@ -68,6 +69,8 @@ def open_main_file(filesystem: FileSystem, uri: str) -> RandomAccessFile:
         file := _open_prefix(filesystem, uri, strict=not unreadable)
     ):
         return file
+    if isinstance(failure, errors.NotFoundError) and (file := _open_v1_prefix(filesystem, uri)):
+        return file
     raise failure
 
 
@@ -91,6 +94,8 @@ def open_latest(filesystem: FileSystem, state: RandomAccessFile) -> RandomAccess
             return file
     with contextlib.suppress(*_ABSENT, errors.InvalidArgumentError):
         return filesystem.open_read(prefix, HEAD_OPTIONS)  # a V1 checkpoint has no index
+    if file := _open_v1_prefix(filesystem, prefix):
+        return file
     raise errors.DataLossError(
         f"{state.uri} names the checkpoint {quote(path)}, which is not in its directory; "
         "load a checkpoint by its prefix"
@@ -131,6 +136,23 @@ def _open_prefix(
     return None
 
 
+def _open_v1_prefix(filesystem: FileSystem, prefix: str) -> RandomAccessFile | None:
+    """The first shard of a TensorFlow V1 checkpoint, so that the error can name that format."""
+    directory, name = uris.parent(prefix), _ALL_OF_V1.sub("", uris.basename(prefix))
+    with contextlib.suppress(errors.Error):  # it only improves the wording of a failure
+        entries = filesystem.list_dir(directory, prefix=f"{name}-00000-of-")
+        if first := _first_of_v1(filesystem, directory, [entry.name for entry in entries]):
+            return filesystem.open_read(uris.join(directory, first), HEAD_OPTIONS)
+    return None
+
+
+def _first_of_v1(filesystem: FileSystem, directory: str, names: Iterable[str]) -> str | None:
+    if first := next(filter(_FIRST_OF_V1.fullmatch, names), None):  # a data set may be named so too
+        with filesystem.open_read(uris.join(directory, first)) as file:
+            return first if is_table(file) else None
+    return None
+
+
 def _probe(filesystem: FileSystem, uri: str, names: Iterable[str]) -> str | None:
     """The first of `names` in a directory that may not be listed."""
     return next((n for n in names if targets.holds_file(filesystem, uris.join(uri, n))), None)
@@ -161,10 +183,8 @@ def _find_in_directory(filesystem: FileSystem, uri: str) -> str:
         )
     if found:
         return found[0]
-    if first := next(filter(_FIRST_OF_V1.fullmatch, names), None):  # a data set may be named so too
-        with filesystem.open_read(uris.join(uri, first)) as file:
-            if is_table(file):
-                return first
+    if first := _first_of_v1(filesystem, uri, names):
+        return first
     if steps := [step for entry in entries if (step := step_number(entry.name)) is not None]:
         raise _run_of_steps(filesystem, uri, steps)
     raise _no_checkpoint(uri, names)

@@ -23,7 +23,7 @@ class _Format(NamedTuple):
     shards: bool = False
 
 
-_DIRECTORY = _Format(safetensors.check, write_directory, shards=True)
+DIRECTORY = _Format(safetensors.check, write_directory, shards=True)
 _SUFFIXES = {".safetensors": "safetensors", ".index": "tensorflow", ".npy": "npy", ".npz": "npz"}
 
 # Each promises a format that we do not write.
@@ -53,15 +53,13 @@ def format_for(uri: uris.UriLike, format: str | None = None) -> str:
     return promised or format or "safetensors"
 
 
-def write_checkpoint(
-    uri: uris.UriLike, contents: Contents, options: SaveOptions, format: str | None = None
-) -> None:
-    """Writes `contents` atomically, in `format` or the one that the suffix names."""
-    uri = uris.as_uri(uri)
-    filesystem = get_filesystem(uri)
+def choose_format(
+    uri: str, contents: Contents, options: SaveOptions, format: str | None = None
+) -> _Format:
+    """The writer for a save, or the refusal of it. Nothing is written."""
     name = format_for(uri, format)
-    if name == "safetensors" and _is_directory(filesystem, uri, format, options):
-        chosen = _DIRECTORY
+    if name == "safetensors" and _is_directory(get_filesystem(uri), uri, format, options):
+        chosen = DIRECTORY
     else:
         chosen = _load(name)
     try:
@@ -71,14 +69,24 @@ def write_checkpoint(
             )
         if options.compress and name != "npz":
             raise errors.InvalidArgumentError(f"only an .npz can be compressed, and this is {name}")
-        if uri.endswith("/") and chosen is not _DIRECTORY:
+        if uri.endswith("/") and chosen is not DIRECTORY:
             raise errors.InvalidArgumentError(
                 f"format={name!r} takes the name of a file or a prefix, not of a directory"
             )
         chosen.check(contents)
     except errors.InvalidArgumentError as error:
         raise type(error)(f"cannot save {uri}: {error}") from None
-    if chosen is not _DIRECTORY:
+    return chosen
+
+
+def write_checkpoint(
+    uri: uris.UriLike, contents: Contents, options: SaveOptions, format: str | None = None
+) -> None:
+    """Writes `contents` atomically, in `format` or the one that the suffix names."""
+    uri = uris.as_uri(uri)
+    filesystem = get_filesystem(uri)
+    chosen = choose_format(uri, contents, options, format)
+    if chosen is not DIRECTORY:
         targets.create_directory(filesystem, uris.parent(uri), options.durable)
     chosen.write(filesystem, uri, contents, options)
 

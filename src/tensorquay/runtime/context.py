@@ -44,7 +44,7 @@ class Context:
         self._borrowed: weakref.WeakSet[Executor] = weakref.WeakSet()  # those that threads chose
         self._thread = _PerThread()
         self._devices = {CPU.name: CPU}
-        self._queues: dict[str, FIFOQueue[Any]] = {}
+        self._queues: dict[str | int, FIFOQueue[Any]] = {}
         self._lock = threading.RLock()
 
     @staticmethod
@@ -135,9 +135,11 @@ class Context:
         return optimizer.optimize(graph, options.current().passes, self._optimizers)
 
     def create_queue(
-        self, id: str, capacity: int | None = None, *, max_bytes: int | str | None = None
+        self, id: str | int, capacity: int | None = None, *, max_bytes: int | str | None = None
     ) -> FIFOQueue[Any]:
         """A new queue that `queue` finds under `id`. It is closed with the context."""
+        if not isinstance(id, str | int):
+            raise errors.InvalidTypeError(f"a queue's id is a string or an integer, not {id!r:.80}")
         with self._lock:
             self._require_open()
             if id in self._queues:
@@ -145,7 +147,7 @@ class Context:
             self._queues[id] = FIFOQueue(capacity, max_bytes=max_bytes)
             return self._queues[id]
 
-    def queue(self, id: str) -> FIFOQueue[Any]:
+    def queue(self, id: str | int) -> FIFOQueue[Any]:
         """The queue that `create_queue` made under `id`."""
         self._require_open()
         if id not in self._queues:

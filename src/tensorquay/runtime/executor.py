@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, Self, TypeVar, cast
 
 from tensorquay import errors
+from tensorquay.runtime.timeouts import Timeout, seconds
 
 _Result = TypeVar("_Result")
 _Arguments = ParamSpec("_Arguments")
@@ -31,9 +32,9 @@ class Future(Generic[_Result]):
         """Whether `result` would return or raise at once."""
         return self._done.is_set()
 
-    def result(self, *, timeout: float | None = None) -> _Result:
+    def result(self, *, timeout: Timeout = None) -> _Result:
         """Waits for the job, and returns what it returned or raises what it raised."""
-        if not self._done.wait(timeout):
+        if not self._done.wait(timeout := seconds(timeout)):
             raise errors.DeadlineExceededError(f"the job did not finish within {timeout} s")
         if self._error is not None:
             _unseen.pop(id(self._error), None)
@@ -106,9 +107,9 @@ class Executor:
             _unseen.pop(id(error), None)
             raise error
 
-    def wait(self, *, timeout: float | None = None) -> None:
+    def wait(self, *, timeout: Timeout = None) -> None:
         """Blocks until the jobs submitted so far have run; then as `check`."""
-        self._drain(timeout)
+        self._drain(seconds(timeout))
         self.check()
 
     def clear_error(self) -> None:

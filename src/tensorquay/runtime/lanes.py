@@ -6,10 +6,12 @@ import contextlib
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, Protocol
 
 from tensorquay import errors
 from tensorquay.runtime.executor import Executor, Future
+from tensorquay.runtime.timeouts import Timeout, seconds
 
 _RESERVED_STEP = -1
 
@@ -56,9 +58,9 @@ class Lane:
             self._step.values[key] = value
             self._step.changed.notify_all()
 
-    def receive(self, key: Hashable, *, timeout: float | None = None) -> Any:
+    def receive(self, key: Hashable, *, timeout: Timeout = None) -> Any:
         """Takes the value that was sent under `key`, waiting for it or for a failure."""
-        step = self._step
+        step, timeout = self._step, seconds(timeout)
         with step.changed:
             if not step.changed.wait_for(
                 lambda: step.failure is not None or key in step.values, timeout
@@ -80,6 +82,8 @@ class Lanes:
         All lanes that are running under one `step_id`, in any `Lanes` of the process, exchange
         values and fail together. With no id the step is private.
         """
+        if not isinstance(step_id, Integral | None):
+            raise errors.InvalidTypeError(f"a step id is an integer, not {step_id!r:.80}")
         if step_id == _RESERVED_STEP:
             raise errors.InvalidArgumentError(f"step id {_RESERVED_STEP} is reserved")
         futures: list[Future[Any]] = []

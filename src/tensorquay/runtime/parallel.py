@@ -74,6 +74,12 @@ class ParallelDevice(CustomDevice):
         returns a tensor or None. Through its `lane` it can notice a cancellation, and exchange
         values with the lanes of any device that was started with the same `step_id`.
         """
+        if not (isinstance(operation, str) or callable(operation)):
+            raise errors.InvalidTypeError(
+                f"an operation is a primitive's name or a function, not {operation!r:.80}"
+            )
+        if isinstance(inputs, Tensor):  # as a list, it would be its rows
+            inputs = [inputs]
         tensors = [as_tensor(each) for each in listed(inputs)]
 
         def parts(index: int) -> list[Tensor]:

@@ -9,6 +9,7 @@ from numbers import Integral
 from typing import Generic, TypeVar
 
 from tensorquay import errors
+from tensorquay.runtime.timeouts import Timeout, seconds
 from tensorquay.text import parse_size
 
 _Item = TypeVar("_Item")
@@ -44,14 +45,13 @@ class FIFOQueue(Generic[_Item]):
             and (self._max_bytes is None or self._nbytes + size <= self._max_bytes)
         )
 
-    def enqueue(
-        self, item: _Item, *, size: int | None = None, timeout: float | None = None
-    ) -> None:
+    def enqueue(self, item: _Item, *, size: int | None = None, timeout: Timeout = None) -> None:
         """Adds `item`, blocking while the queue is full. A closed queue raises `CancelledError`.
 
         `size` defaults to the bytes of the tensors and buffers in the item.
         """
-        charge = _size_of(item) if size is None else size
+        charge = _size_of(item) if size is None else parse_size(size)
+        timeout = seconds(timeout)
         with self._changed:
             if not self._changed.wait_for(lambda: self._closed or self._has_room(charge), timeout):
                 raise errors.DeadlineExceededError(f"the queue was still full after {timeout} s")
@@ -61,11 +61,12 @@ class FIFOQueue(Generic[_Item]):
             self._nbytes += charge
             self._changed.notify_all()
 
-    def dequeue(self, *, timeout: float | None = None) -> _Item:
+    def dequeue(self, *, timeout: Timeout = None) -> _Item:
         """The oldest item, blocking while there is none.
 
         A closed queue gives what it still holds, and then raises `OutOfRangeError`.
         """
+        timeout = seconds(timeout)
         with self._changed:
             if not self._changed.wait_for(lambda: self._closed or self._items, timeout):
                 raise errors.DeadlineExceededError(f"the queue was still empty after {timeout} s")

@@ -69,7 +69,7 @@ class GradientTape:
     def gradient(self, target: Any, sources: Any, output_gradients: Any = None) -> Any:
         """The gradient of the sum of `target` for each of `sources`, nested as they are.
 
-        `target` is a tensor or a list of them. `output_gradients` gives each a weight in place of
+        `target` is a tensor or a nest of them. `output_gradients` gives each a weight in place of
         ones. A source that no target depends on gets None.
         """
         if self._used:
@@ -78,7 +78,7 @@ class GradientTape:
             )
         targets, _ = _tensors_in(target, "differentiate")
         wanted, form = _tensors_in(sources, "differentiate with respect to")
-        seeds = _seeds(target, targets, output_gradients)
+        seeds = _seeds(targets, _weights(target, output_gradients))
         entries = self._leading_to(targets)
         followed = set(self._followed)
         if not self._persistent:
@@ -147,20 +147,24 @@ def _tensors_in(nest: Any, verb: str) -> tuple[list[Tensor], Any]:
     return leaves, form
 
 
-def _seeds(target: Any, targets: Sequence[Tensor], given: Any) -> list[Tensor]:
-    if given is None:
-        given = [None] * len(targets)
-    elif isinstance(target, Tensor):
+def _weights(target: Any, given: Any) -> list[Any]:
+    """What `given`, which is nested as `target` is, holds for each tensor of `target`."""
+    if isinstance(target, Tensor):
         listed = isinstance(given, list) and len(given) == 1 and np.shape(given[0]) == target.shape
-        given = given if listed else [given]
-    elif isinstance(target, Mapping):
-        given = [given[key] for key in target]
-    if len(given) != len(targets):
-        raise errors.InvalidArgumentError(
-            f"there are {len(targets)} targets and {len(given)} output gradients"
-        )
+        return list(given) if listed else [given]
+    keys = list(target) if isinstance(target, Mapping) else range(len(target))
+    try:
+        if given is None or len(given) == len(keys):
+            pairs = [(target[key], None if given is None else given[key]) for key in keys]
+            return [weight for pair in pairs for weight in _weights(*pair)]
+    except (TypeError, KeyError):
+        pass
+    raise errors.InvalidArgumentError("the output gradients must be nested as the targets are")
+
+
+def _seeds(targets: Sequence[Tensor], weights: Sequence[Any]) -> list[Tensor]:
     seeds = []
-    for tensor, weight in zip(targets, given, strict=True):
+    for tensor, weight in zip(targets, weights, strict=True):
         seed = as_tensor(1 if weight is None else weight).astype(tensor.dtype)
         if seed.shape not in (tensor.shape, ()):
             raise errors.InvalidArgumentError(

@@ -180,6 +180,24 @@ def test_what_has_no_counterpart_is_named_and_the_rest_loads(saved, make, named)
     assert tq.load(path, keys=everything) == {"w": 1}
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: x.to_sparse(),
+        lambda x: torch.quantize_per_tensor(x, 1.0, 0, torch.qint32),
+    ],
+)
+def test_verify_covers_the_data_of_sparse_and_quantized_tensors(saved, make):
+    odd = make(torch.arange(1000.0, 1064.0))
+    path = saved({"odd": odd, "w": torch.ones(1)})
+    assert tq.verify(path).verified[0] == "w"
+    assert tq.verify(path).nbytes >= 4 + 64 * 4
+    values = (odd.values() if odd.is_sparse else odd.int_repr()).numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(values, values[::-1]))
+    with pytest.raises(tq.errors.DataLossError, match="storage"):
+        tq.verify(path)
+
+
 class Model(lightning.LightningModule):
     def __init__(self, width=2, sizes=(1, 2)):
         super().__init__()

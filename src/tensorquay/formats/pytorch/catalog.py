@@ -11,7 +11,7 @@ from tensorquay import errors
 from tensorquay.checksums import CRC32
 from tensorquay.filesystems import Capabilities, RandomAccessFile
 from tensorquay.formats.description import Catalog, Extent, Piece, Source, StoredTensor
-from tensorquay.formats.dtypes import Array, native
+from tensorquay.formats.dtypes import UINT8, Array, native
 from tensorquay.formats.pytorch import state as states
 from tensorquay.formats.pytorch.pickles import Pickle
 from tensorquay.formats.pytorch.views import Inline, View
@@ -57,6 +57,7 @@ class PickleCatalog(Catalog):
         self.omissions = omissions
         self._locate, self._big_endian, self._checksummed = locate, big_endian, checksummed
         self._allowance = _FREE_GROWTH + _MAX_GROWTH * (pickle.end + sum(sizes.values()))
+        self._storages = list(sizes)
         self._extents: dict[str | Inline, Extent] = {}
 
     @property
@@ -73,10 +74,19 @@ class PickleCatalog(Catalog):
                 f", and the limit for a file of its size is {format_size(self._allowance)}; the "
                 f"largest is {quote(largest)}, which keys= can leave out"
             )
-        fresh = {view.storage for view in views} - self._extents.keys()
+        fresh = {view.storage for view in views if view.storage not in self._extents}
         self._extents.update(self._locate([key for key in fresh if isinstance(key, str)]).items())
         self._extents.update((key, self._hold(key)) for key in fresh if isinstance(key, Inline))
         return [self._describe(name, self._views[name]) for name in names]
+
+    def unnamed(self) -> list[StoredTensor]:
+        """The storages that no tensor with a name is a view of, each as its bytes."""
+        viewed = {view.storage for view in self._views.values()}
+        extents = self._locate([key for key in self._storages if key not in viewed])
+        return [
+            StoredTensor(f"storage {key}", UINT8, (each.length,), (Piece(each, (each.length,)),))
+            for key, each in extents.items()
+        ]
 
     def _hold(self, inline: Inline) -> Extent:
         size = len(inline.data)

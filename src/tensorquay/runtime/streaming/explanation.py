@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from tensorquay.formats.planner import Planner
+from tensorquay.formats.planner import Estimate, Planner
 from tensorquay.runtime.graph import Node, in_order, list_nodes
 from tensorquay.runtime.streaming import windows
 from tensorquay.runtime.streaming.pipeline import batches, depth
@@ -20,22 +20,39 @@ class Costs(NamedTuple):
     peak_memory: int
 
 
-def costs(plan: Plan, order: list[str]) -> Costs:
-    """What one pass over the results, taken in `order`, would cost."""
+def costs(plan: Plan, rounds: Iterable[Sequence[str]], optional: Iterable[str] = ()) -> Costs:
+    """What a `Pipeline` would cost, if each of `rounds` were announced and then taken.
+
+    `optional` are the results that it would be told to excuse.
+    """
     planner = Planner(plan.verify)
-    requests = bytes_read = peak = 0
-    for units in (*([unit] for unit in plan.shared), [plan.units[name] for name in order]):
+    estimates: list[Estimate] = []
+    peaks = [0]
+
+    def run(units: Iterable[Unit]) -> None:
         in_flight: deque[int] = deque(maxlen=depth(plan))
         for batch in batches(plan, units):
             reads = [read for steps in batch.programs() for read in windows.reads_of(steps)]
-            estimate = planner.estimate(reads)
-            requests += estimate.requests
-            bytes_read += estimate.bytes
+            estimates.append(planner.estimate(reads))
             in_flight.append(batch.charge)
             while len(in_flight) > 1 and sum(in_flight) > plan.capacity:
                 in_flight.popleft()
-            peak = max(peak, sum(in_flight))
-    return Costs(requests, bytes_read, peak + sum(unit.node.nbytes for unit in plan.shared))
+            peaks.append(sum(in_flight))
+
+    for unit in plan.shared:
+        run([unit])
+    unread = set(plan.units).difference(optional)
+    for names in rounds:
+        run(plan.units[name] for name in names if name in plan.units)
+        unread.difference_update(names)
+        if not unread:
+            estimates.append(planner.estimate_finish())
+            planner = Planner(plan.verify)
+    return Costs(
+        sum(each.requests for each in estimates),
+        sum(each.bytes for each in estimates),
+        max(peaks) + sum(unit.node.nbytes for unit in plan.shared),
+    )
 
 
 def describe(plan: Plan) -> Iterator[str]:
