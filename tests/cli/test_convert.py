@@ -5,6 +5,7 @@ import tracemalloc
 import ml_dtypes
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import tensorquay as tq
 from harness.tensors import assert_same, flip, names_in, random_array, read_bytes
@@ -116,7 +117,11 @@ def test_of_strings_only_the_object_graph_is_dropped(tmp_path, cli):
         (["b.pt"], 1, ".pt promises"),
         (["b", "--keys", "h.2.*"], 1, "matches 'h.2.*'"),
         (["b", "--dtype", "int8"], 2, "not a floating dtype"),
-        (["b", "--memory", "much"], 1, "memory must be"),
+        (["b", "--memory", "much"], 2, "not a size"),
+        (["b", "--max-shard-size", "0"], 2, "not a size"),
+        (["b", "--strip-prefix", "model."], 1, "starts with 'model.'"),
+        (["b", "--strip-prefix", "h"], 1, "would leave the name '.0.w'"),
+        (["b", "--config-from", "mem://"], 1, "has no config.json"),
         (["a", "--no-clobber"], 1, "holds a checkpoint"),
     ],
 )
@@ -157,3 +162,74 @@ def test_explain_moves_no_data_and_trace_records_a_run(mem_root, cli):
     assert cli(*arguments, "--trace", f"{mem_root}/trace.json").status == 0
     events = json.loads(read_bytes(f"{mem_root}/trace.json"))["traceEvents"]
     assert {"io", "compute"} <= {event.get("cat") for event in events}
+
+
+def test_a_model_is_exported_from_a_state_with_its_ties_and_metadata(tmp_path, cli):
+    shared = random_array([4, 2])
+    state = {"model": {"embed": shared, "head": shared}, "moments": np.ones(2), "step": 7}
+    tq.save(tmp_path / "a", state, metadata={"run": "a"})
+    result = cli("convert", *[tmp_path / "a"] * 2, "--keys=model.*", "--strip-prefix=model.")
+    assert (result.status, result.err.count("left out state['step']")) == (0, 1)
+    exported = tq.load(tmp_path / "a")
+    assert_same(exported, {"embed": shared, "head": shared})
+    assert exported["embed"] is exported["head"]
+    assert "run: 'a'" in cli("inspect", tmp_path / "a").out
+    (shard,) = (tmp_path / "a").glob("*.safetensors")
+    assert_same(dict(sorted(safetensors.numpy.load_file(shard).items())), exported)
+
+
+def test_a_tie_survives_without_its_first_name(tmp_path, cli):
+    shared = np.arange(3.0)
+    tq.save(tmp_path / "a", {"m": {"x": shared, "y": shared, "z": shared}})
+    cli("convert", tmp_path / "a", tmp_path / "b", "--exclude=m.x", "--dtype=float16")
+    kept = tq.load(tmp_path / "b")["m"]
+    assert_same(kept, dict.fromkeys("yz", shared.astype("float16")))
+    assert kept["y"] is kept["z"]
+
+
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        (["--strip-prefix=h."], ["0.w", "1.w", "a,b[0]"]),
+        (["--add-prefix=t."], ["t.h.0.w", "t.h.1.w", "t.a,b[0]"]),
+        (["--keys=h.*", "--strip-prefix=h", "--add-prefix=layer"], ["layer.0.w", "layer.1.w"]),
+    ],
+)
+def test_names_are_chosen_then_stripped_then_prefixed(tmp_path, cli, options, names):
+    tq.save(tmp_path / "a", STATE)
+    assert cli("convert", tmp_path / "a", tmp_path / "b", *options).err == ""
+    assert_same(tq.load(tmp_path / "b"), dict(zip(names, STATE.values(), strict=False)))
+
+
+def test_two_tensors_never_get_one_name(tmp_path, cli):
+    tq.save(tmp_path / "a", {"ema.w": np.ones(1), "w": np.zeros(1)})
+    result = cli("convert", tmp_path / "a", tmp_path / "b", "--strip-prefix=ema.")
+    assert (result.status, names_in(tmp_path)) == (1, ["a"])
+    assert "would both be named 'w'" in result.err
+
+
+@pytest.mark.parametrize("target", ["out", "out/model.safetensors"])
+def test_the_configuration_and_tokenizer_are_copied_and_no_index(tmp_path, root, cli, target):
+    tq.save(tmp_path / "hub", STATE, max_shard_size=1)
+    wanted = ["config.json", "merges.txt", "spiece.model", "tokenizer.json"]
+    for name in [*wanted, "adapter_config.json", "optimizer.pt", ".hidden.json"]:
+        (tmp_path / "hub" / name).write_text(name)
+    arguments = ["convert", tmp_path / "hub", f"{root}/{target}", "--config-from", tmp_path / "hub"]
+    assert cli(*arguments, "--explain").status == 0
+    assert not tq.gfile.exists(f"{root}/out")
+    assert cli(*arguments).status == 0
+    assert [name for name in names_in(f"{root}/out") if "safetensors" not in name] == wanted
+    assert read_bytes(f"{root}/out/config.json") == b"config.json"
+    assert_same(tq.load(f"{root}/out"), STATE)
+
+
+def test_a_configuration_is_kept_in_place_and_with_no_clobber(tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tq.save("a", STATE)
+    (tmp_path / "a/config.json").write_text("theirs")
+    (tmp_path / "config.json").write_text("mine")
+    assert cli("convert", "a", "a", "--config-from", "a/").status == 0
+    assert cli("convert", "a", "b.safetensors", "--config-from", "a", "-n").status == 0
+    assert (read_bytes("a/config.json"), read_bytes("config.json")) == (b"theirs", b"mine")
+    assert cli("convert", "a", "b.safetensors", "--config-from", "a").status == 0
+    assert read_bytes("config.json") == b"theirs"

@@ -30,7 +30,17 @@ def test_inspect_prints_json(tmp_path, cli):
     report = json.loads(cli("inspect", "--json", tmp_path / "m.safetensors").out)
     assert (report["format"], report["nbytes"]) == ("safetensors", 786440)
     step = {"name": "step", "dtype": "int64", "shape": [], "nbytes": 8, "checksummed": True}
-    assert report["tensors"][1] == step
+    assert report["tensors"][1] == {**step, "tied_to": None}
+
+
+def test_a_tied_tensor_is_counted_once(tmp_path, cli):
+    shared = np.ones(256, "float32")
+    tq.save(tmp_path / "m", {"model": {"embed": shared, "head": shared}})
+    *_, head, total = cli("inspect", tmp_path / "m").out.splitlines()
+    assert head.split() == ["model.head", "float32", "[256]", "tied"]
+    assert total == "2 tensors (1 tied), 256 elements, 1.0 KiB (sharded)"
+    report = json.loads(cli("inspect", "--json", tmp_path / "m").out)
+    assert (report["nbytes"], report["tensors"][1]["tied_to"]) == (1024, "model.embed")
 
 
 def test_names_cannot_drive_the_terminal(tmp_path, cli):
@@ -73,4 +83,6 @@ def test_every_error_is_one_line(tmp_path, cli):
 
 
 def test_help_lists_the_commands(cli):
-    assert {"inspect", "verify"} < set(cli("--help").out.split())
+    out = cli("--help").out
+    assert {"inspect", "verify"} < set(out.split())
+    assert "..." not in out.partition("Commands:")[2]  # no summary is cut short

@@ -62,6 +62,7 @@ def test_mismatches_are_listed(cli):
         (["a", "a", "a", "--weights", "0.1,0.2,-0.3"], "add up to zero"),
         (["a", "a", "--weights", "nan,1"], "finite"),
         (["a", "a", "--weights", "1e308,1e308"], "finite"),
+        (["a", "a", "--weights", ""], "add up to zero"),
         (["a", "a", "--weights", "x"], "list of numbers"),
         (["a", "a", "--lora", "x"], "one source"),
         (["a", "--lora", "a"], "adapter_config.json"),
@@ -127,3 +128,22 @@ def test_a_quantised_base_is_refused(cli, dtype):
     result = cli("merge", "base", "--lora", "lora", "-o", "out")
     assert result.status == 1
     assert "'q.weight' is quantised" in result.err
+
+
+def test_only_the_chosen_tensors_must_agree_or_are_read(cli):
+    a, b = normal(4), normal(4)
+    tq.save("step", {"model": {"w": a}, "optimizer": {"moment": normal(1 << 19)}})
+    tq.save("base", {"w": b})
+    traffic = tq.metrics.Reader()
+    options = ["--exclude=optimizer.*", "--strip-prefix=model."]
+    assert cli("merge", "step", "base", "-o", "out", *options).status == 0
+    assert traffic.read("tensors.bytes", direction="read") < 1000
+    assert_same(tq.load("out"), {"w": a * 0.5 + b * 0.5})
+
+
+def test_an_adapter_meets_the_base_under_its_new_names(cli):
+    weight, a, b = normal(6, 5), normal(4, 5), normal(6, 4)
+    tq.save("step", {"net": {"q.weight": weight}})
+    save_adapter({"q.lora_A.weight": a, "q.lora_B.weight": b})
+    assert cli("merge", "step", "--lora", "lora", "--strip-prefix=net.", "-o", "out").status == 0
+    np.testing.assert_allclose(tq.load("out")["q.weight"], weight + 2 * b @ a, atol=1e-5)

@@ -41,7 +41,7 @@ class Adapter:
     rank_stabilised: bool
     fan_in_fan_out: bool
 
-    def merge(self, base: Tensors, adapter: Tensors, dtype: DType | None = None) -> Tensors:
+    def merge(self, base: Tensors, adapter: Tensors, dtype: DType | None) -> Tensors:
         """`base`, with each update added and each tensor that was trained whole replaced."""
         factors: dict[tuple[str, bool], dict[str, Any]] = {}
         merged, problems = cast(base, dtype), []

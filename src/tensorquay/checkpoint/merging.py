@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tensorquay import errors
+from tensorquay.checkpoint.opening import OpenCheckpoint
 from tensorquay.formats.dtypes import DType, is_floating
 from tensorquay.text import listing, quote, summary
 
@@ -31,19 +31,15 @@ def working_dtype(*tensors: Any) -> DType:
 
 
 def average(
-    uris: Sequence[str], weights: Sequence[float] | None, dtype: DType | None
-) -> Callable[..., Tensors]:
-    """The weighted mean of the checkpoints at `uris`, as `dtype` or else the first one's dtypes.
+    checkpoints: Sequence[OpenCheckpoint], weights: Sequence[float], dtype: DType | None
+) -> Tensors:
+    """The weighted mean of `checkpoints`, as `dtype` or else the first one's dtypes.
 
     Tensors that are not floating or complex have no mean, and come from the first.
     """
-    given = [1.0] * len(uris) if weights is None else weights
-    if len(given) != len(uris):
-        raise errors.InvalidArgumentError(f"{len(given)} weights for {len(uris)} checkpoints")
-    total = sum(given)
-    # 0.1 + 0.2 - 0.3 is not quite zero, and scaling by that would give nonsense.
-    if not math.isfinite(total) or abs(total) <= 1e-12 * max(map(abs, given)):
-        raise errors.InvalidArgumentError("the weights must be finite, and not add up to zero")
+    for other in checkpoints[1:]:
+        _require_alike(checkpoints[0], other)
+    total = sum(weights)
 
     def mean(parts: Sequence[Any]) -> Any:
         if not has_mean(parts[0]):
@@ -51,25 +47,20 @@ def average(
         working = working_dtype(*parts)
         first, *rest = (
             part.astype(working) * (weight / total)
-            for part, weight in zip(parts, given, strict=True)
+            for part, weight in zip(parts, weights, strict=True)
             if weight  # not even a NaN counts in a checkpoint that has no weight
         )
         keep = dtype is None or not is_floating(parts[0].dtype)
         return sum(rest, first).astype(parts[0].dtype if keep else dtype)
 
-    def merge(*checkpoints: Tensors) -> Tensors:
-        for uri, other in zip(uris[1:], checkpoints[1:], strict=True):
-            _require_alike(uris[0], checkpoints[0], uri, other)
-        return {name: mean([each[name] for each in checkpoints]) for name in checkpoints[0]}
-
-    return merge
+    return {name: mean([each[name] for each in checkpoints]) for name in checkpoints[0]}
 
 
 def has_mean(tensor: Any) -> bool:
     return is_floating(tensor.dtype) or tensor.dtype.kind == "c"
 
 
-def _require_alike(first_uri: str, first: Tensors, other_uri: str, other: Tensors) -> None:
+def _require_alike(first: OpenCheckpoint, other: OpenCheckpoint) -> None:
     def kind(tensor: Any) -> tuple[object, ...]:
         return tensor.shape, is_floating(tensor.dtype), has_mean(tensor)
 
@@ -84,4 +75,4 @@ def _require_alike(first_uri: str, first: Tensors, other_uri: str, other: Tensor
         "different": summary(different, 10),
     }
     if details := ". ".join(f"{what.capitalize()}: {s}" for what, s in problems.items() if s):
-        raise errors.InvalidArgumentError(f"{first_uri} and {other_uri} do not match. {details}")
+        raise errors.InvalidArgumentError(f"{first.uri} and {other.uri} do not match. {details}")

@@ -13,9 +13,8 @@ from typing import NoReturn
 
 import click
 
-from tensorquay import errors
 from tensorquay.cli import commands
-from tensorquay.cli.output import notice
+from tensorquay.cli.output import failure, notice
 
 
 class _Commands(click.Group):
@@ -38,8 +37,12 @@ class _Commands(click.Group):
 )
 @click.version_option(package_name="tensorquay")
 @click.pass_context
-def _application(context: click.Context) -> None:
-    """Work with tensors and files at any URI."""
+def application(context: click.Context) -> None:
+    """Work with tensors and files at any URI.
+
+    A URI is a path, s3://bucket/key, hf://owner/model, or any scheme that `plugins` lists.
+    The status is 0 for success, 1 for a failure and 2 for wrong usage.
+    """
     if context.invoked_subcommand is None:
         click.echo(context.get_help())
 
@@ -52,7 +55,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: notice(f"warning: {message}")
-            status = _application.main(arguments, "tensorquay", standalone_mode=False)
+            status = application.main(arguments, "tensorquay", standalone_mode=False)
         sys.stdout.flush()
         return status if isinstance(status, int) else 0
     except click.ClickException as error:
@@ -67,12 +70,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
         return 128 + signal.SIGPIPE
     except Exception as error:
-        if os.environ.get("TENSORQUAY_TRACEBACK"):
-            raise
-        if isinstance(error, errors.Error | OSError):
-            notice(f"error: {error}")
-        else:
-            notice(f"error: {error!r} (set TENSORQUAY_TRACEBACK=1 to see where)")
+        failure(error)
         return 1
 
 

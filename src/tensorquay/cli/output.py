@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from collections.abc import Collection, Iterable, Sequence
 
 import click
 from rich.cells import cell_len
 
+from tensorquay import errors
 from tensorquay.text import printable
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for a script.")
+quiet_option = click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
 
 
 def line(text: str) -> None:
@@ -20,6 +25,16 @@ def line(text: str) -> None:
 def notice(text: str) -> None:
     """Prints one line to standard error."""
     click.echo(f"tensorquay: {printable(text)}", err=True)
+
+
+def failure(error: Exception) -> None:
+    """Prints what ended a command as one line, or raises it if its traceback is wanted."""
+    if os.environ.get("TENSORQUAY_TRACEBACK"):
+        raise error
+    if isinstance(error, errors.Error | OSError):
+        notice(f"error: {error}")
+    else:
+        notice(f"error: {error!r} (set TENSORQUAY_TRACEBACK=1 to see where)")
 
 
 def table(

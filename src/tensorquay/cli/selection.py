@@ -1,4 +1,4 @@
-"""What `convert` and `diff` share: choosing tensors by name or by pattern."""
+"""What `convert`, `merge` and `diff` share: choosing tensors by name or by pattern."""
 
 from __future__ import annotations
 

@@ -29,8 +29,10 @@ _PARAMETERS = (
         help="Take TARGET as the new name, even if it is a directory.",
     ),
     glob_option,
-    click.option("-j", "--jobs", type=click.IntRange(1, _MAX_JOBS), help="Requests at once."),
-    click.option("-q", "--quiet", is_flag=True, help="Show no progress."),
+    click.option(
+        "-j", "--jobs", metavar="N", type=click.IntRange(1, _MAX_JOBS), help="Requests at once."
+    ),
+    output.quiet_option,
 )
 
 

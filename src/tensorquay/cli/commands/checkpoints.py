@@ -17,10 +17,10 @@ from tensorquay.text import format_size
 
 @click.command("checkpoints")
 @click.argument("uri")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+@output.json_option
 @click.pass_context
 def command(context: click.Context, uri: str, as_json: bool) -> None:
-    """List a training run's steps, with their sizes, times and metrics.
+    """List a training run's steps, sizes, times and metrics.
 
     The status is 1 if a step's record is damaged, or one of its shards is missing or cut short.
     """

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import click
 import numpy as np
 
-from tensorquay import errors
 from tensorquay.cli import output
 from tensorquay.cli.selection import choose, exclude_option, keys_option
 from tensorquay.formats.comparison import Difference, Tolerance, compare
@@ -39,7 +37,8 @@ def _tolerance(context: click.Context, parameter: click.Parameter, value: float)
 @exclude_option
 @click.option("--atol", default=0.0, callback=_tolerance, help="Allow numbers this far apart.")
 @click.option("--rtol", default=0.0, callback=_tolerance, help="Allow this fraction of B as well.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+@output.json_option
+@output.quiet_option
 @click.pass_context
 def command(
     context: click.Context,
@@ -50,10 +49,12 @@ def command(
     atol: float,
     rtol: float,
     as_json: bool,
+    quiet: bool,
 ) -> None:
-    """Compare two checkpoints of any formats: names, shapes, dtypes and values.
+    """Compare the tensors of two checkpoints, of any formats.
 
-    The status is 0 if they are the same, 1 if they differ, and 2 if either cannot be read.
+    Names, shapes, dtypes and values count. The status is 0 if they are the same, 1 if they differ,
+    and 2 if either cannot be read.
     """
     try:
         with open_catalog(a) as first, open_catalog(b) as second:
@@ -62,12 +63,10 @@ def command(
                     output.notice(f"not compared, in {catalog.uri}: {omission}")
             names = dict.fromkeys([*first.names, *second.names])
             chosen = set(choose(f"{a} with {b}", names, keys, exclude))
-            rows = _compare_tensors(first, second, chosen, Tolerance(atol, rtol))
+            rows = _compare_tensors(first, second, chosen, Tolerance(atol, rtol), quiet)
             values = [] if keys else list(_compare_values(first, second))
     except Exception as error:  # the usual status for a failure would read as "they differ"
-        if os.environ.get("TENSORQUAY_TRACEBACK"):
-            raise
-        output.notice(f"error: {error if isinstance(error, errors.Error) else repr(error)}")
+        output.failure(error)
         context.exit(_TROUBLE)
     different = [row for row in rows if row["differences"]]
     gaps = [row["largest_difference"] for row in rows if row["largest_difference"] is not None]
@@ -86,7 +85,7 @@ def command(
 
 
 def _compare_tensors(
-    first: Catalog, second: Catalog, chosen: set[str], tolerance: Tolerance
+    first: Catalog, second: Catalog, chosen: set[str], tolerance: Tolerance, quiet: bool
 ) -> list[_Row]:
     left, right = (
         {tensor.name: tensor for tensor in side.select([n for n in side.names if n in chosen])}
@@ -95,7 +94,7 @@ def _compare_tensors(
     names = [n for n in left if n in right and left[n].shape == right[n].shape]
     pairs = [(left[name], right[name]) for name in names]
     total = sum(a.nbytes + b.nbytes for a, b in pairs)
-    with progress_bar("Comparing", total, show=output.wants_progress()) as advance:
+    with progress_bar("Comparing", total, show=not quiet and output.wants_progress()) as advance:
         results = dict(zip(names, compare(pairs, tolerance, advance), strict=True))
     return [_row(name, left.get(name), right.get(name), results.get(name)) for name in left | right]
 

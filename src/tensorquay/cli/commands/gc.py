@@ -35,12 +35,13 @@ def _duration(context: click.Context, parameter: click.Parameter, text: str) -> 
     callback=_duration,
     help="Spare what was written or leased more recently than this.",
 )
-@click.option("-n", "--dry-run", is_flag=True, help="List what would go, and remove nothing.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+@click.option("--dry-run", is_flag=True, help="List what would go, and remove nothing.")
+@output.json_option
 def command(uri: str, grace: float, dry_run: bool, as_json: bool) -> None:
-    """Remove what killed saves left in a run or a checkpoint directory, or beside a file.
+    """Remove what killed saves left behind.
 
-    Committed checkpoints, saves that hold a lease and other programs' files are never touched.
+    URI is a run, a checkpoint directory or a file. Committed checkpoints, saves that hold a lease
+    and other programs' files are never touched.
     """
     found = CheckpointManager(uri).collect(grace=grace, dry_run=dry_run)
     if not found:

@@ -13,14 +13,19 @@ from tensorquay.text import format_size, quote, summary
 
 @click.command("inspect")
 @click.argument("uri")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+@output.json_option
 def command(uri: str, as_json: bool) -> None:
-    """List a checkpoint's tensors, from its headers alone."""
+    """List a checkpoint's tensors, from its headers alone.
+
+    A tensor that is tied to an earlier one is listed, and not counted again in the totals.
+    """
     with open_catalog(uri) as catalog:
         tensors = catalog.select(catalog.names)
     if catalog.omissions:
         output.notice(f"not shown: {summary(catalog.omissions)}")
-    total = sum(tensor.nbytes for tensor in tensors)
+    ties = catalog.ties
+    distinct = [tensor for tensor in tensors if tensor.name not in ties]
+    total = sum(tensor.nbytes for tensor in distinct)
     if as_json:
         rows = [
             {
@@ -29,6 +34,7 @@ def command(uri: str, as_json: bool) -> None:
                 "shape": tensor.shape,
                 "nbytes": tensor.nbytes,
                 "checksummed": tensor.checksummed,
+                "tied_to": ties.get(tensor.name),
             }
             for tensor in tensors
         ]
@@ -37,12 +43,19 @@ def command(uri: str, as_json: bool) -> None:
         return
     output.table(
         ["name", "dtype", "shape", "size"],
-        ((t.name, t.dtype.name, list(t.shape), format_size(t.nbytes)) for t in tensors),
+        (
+            (
+                t.name,
+                t.dtype.name,
+                list(t.shape),
+                "tied" if t.name in ties else format_size(t.nbytes),
+            )
+            for t in tensors
+        ),
         right=["size"],
     )
-    elements = sum(math.prod(tensor.shape) for tensor in tensors)
-    output.line(
-        f"{len(tensors)} tensors, {elements:,} elements, {format_size(total)} ({catalog.format})"
-    )
+    elements = sum(math.prod(tensor.shape) for tensor in distinct)
+    count = f"{len(tensors)} tensors" + (f" ({len(ties)} tied)" if ties else "")
+    output.line(f"{count}, {elements:,} elements, {format_size(total)} ({catalog.format})")
     for key, value in catalog.metadata.items():
         output.line(f"{key}: {quote(value)}")

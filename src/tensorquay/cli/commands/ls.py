@@ -18,7 +18,7 @@ from tensorquay.text import format_size
 @click.option("-l", "--long", is_flag=True, help="Show sizes, in bytes, and times of change.")
 @click.option("-H", "--human-readable", "human", is_flag=True, help="As -l, in KiB, MiB and GiB.")
 @click.option("-r", "-R", "--recursive", is_flag=True, help="List everything below.")
-@click.option("--json", "as_json", is_flag=True, help="Print exact names, for a script.")
+@output.json_option
 @glob_option
 def command(
     sources: tuple[str, ...], long: bool, human: bool, recursive: bool, as_json: bool, glob: bool

@@ -11,14 +11,12 @@ from tensorquay.cli import output
 from tensorquay.filesystems import uris
 from tensorquay.plugins import registry
 
-_JSON = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
-
 
 @click.group(invoke_without_command=True)
-@_JSON
+@output.json_option
 @click.pass_context
 def command(context: click.Context, as_json: bool) -> None:
-    """List the schemes and where each comes from, or check a plugin.
+    """List the schemes and their origins, or check a plugin.
 
     Listing starts no plugin. A scheme served by fsspec may need its package installed.
     """
@@ -29,7 +27,7 @@ def command(context: click.Context, as_json: bool) -> None:
         output.as_json(origins)
     else:
         ours_first = sorted(origins.items(), key=lambda row: row[1].startswith("fsspec: "))
-        output.table(["SCHEME", "ORIGIN"], ours_first)
+        output.table(["scheme", "origin"], ours_first)
 
 
 @command.command()
@@ -39,14 +37,15 @@ def command(context: click.Context, as_json: bool) -> None:
     metavar="URI",
     help="For a read-only filesystem: the same directory, by a route that can be written.",
 )
-@_JSON
+@output.json_option
 @click.pass_context
 def check(
     context: click.Context, arguments: tuple[str, ...], writable_at: str | None, as_json: bool
 ) -> None:
     """Run the conformance suite in fresh directories under URI.
 
-    With PATH, first load that native plugin to serve the scheme of URI.
+    With PATH, first load that native plugin to serve the scheme of URI. The status is 1 if a
+    check fails.
     """
     from tensorquay.testing import check_filesystem
 
@@ -63,6 +62,6 @@ def check(
     if as_json:
         output.as_json([{"name": r.name, "status": r.status, "detail": r.detail} for r in results])
     else:
-        output.table(["CHECK", "RESULT", "DETAIL"], [(r.name, r.status, r.detail) for r in results])
+        output.table(["check", "status", "detail"], [(r.name, r.status, r.detail) for r in results])
         output.line(", ".join(f"{counts[s]} {s}" for s in ("passed", "failed", "skipped")))
     context.exit(1 if counts["failed"] else 0)

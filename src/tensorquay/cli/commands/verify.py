@@ -12,9 +12,10 @@ from tensorquay.text import format_size, listing
 @click.command("verify")
 @click.argument("uri")
 @click.option("--require-checksums", is_flag=True, help="Fail if any tensor has no checksum.")
-def command(uri: str, require_checksums: bool) -> None:
+@output.quiet_option
+def command(uri: str, require_checksums: bool, quiet: bool) -> None:
     """Read a whole checkpoint and compare it with its checksums."""
-    result = verify(uri, progress=output.wants_progress())
+    result = verify(uri, progress=not quiet and output.wants_progress())
     summary = f"{uri}: read {format_size(result.nbytes)}; {len(result.verified)} tensors verified"
     if result.unverified:
         summary += (
