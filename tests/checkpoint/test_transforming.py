@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensorquay as tq
-from tensorquay import errors
+from tensorquay import errors, runtime
 from tensorquay.checkpoint.explaining import explain
 from tensorquay.filesystems import MemoryFileSystem
 from tensorquay.runtime import ops, tensor
@@ -113,6 +113,39 @@ def test_a_norm_over_the_whole_model_is_computed_once(mem_root, out):
     assert bytes_read(reader) == 2 * W[:640].nbytes
     eager = clip({name: tensor(w) for name, w in state.items()})
     assert all((eager[name] == got).all() for name, got in tq.load(out).items())
+
+
+def quantize(a):
+    scales = {name: abs(w).max() for name, w in a.items()}
+    return {name: a[name] / s for name, s in scales.items()} | {
+        f"{name}.scale": s for name, s in scales.items()
+    }
+
+
+def test_a_scale_for_each_tensor_takes_few_requests_and_a_plan_of_linear_size(mem_root, out):
+    def planning_memory(count):
+        tq.save(uri, {f"t{i}": W[i, :8] for i in range(count)})
+        with tq.open_tensors(uri) as f:
+            nodes = {name: node_of(value) for name, value in quantize(f).items()}
+            tracemalloc.start()
+            planning.plan(nodes, 64 * MIB)
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+        return peak
+
+    uri = f"{mem_root}/in.safetensors"
+    assert planning_memory(100) * 4 * 2 > planning_memory(400)
+    told = explained_and_run(quantize, uri, out)
+    assert (told.requests, len(told.plan.splitlines()) < 20) == (2, True)
+    expected = quantize(tq.load(uri))
+    assert all((got == expected[name]).all() for name, got in tq.load(out).items())
+
+
+def test_a_window_of_a_long_concatenation_looks_at_few_of_its_parts():
+    joined = runtime.function(ops.concatenate)
+    parts = list(W[:1500, :2])
+    assert max(len(node.inputs) for node in joined.graph(parts).nodes) <= 512
+    assert (joined(parts) == W[:1500, :2].ravel()).all()
 
 
 @pytest.mark.parametrize(
@@ -350,6 +383,7 @@ def test_the_trace_has_read_compute_and_write_spans(source, out, mem_root):
     [
         (lambda a: a["w"], "must return a mapping"),
         (lambda a: {1: a["w"]}, "must be a string"),
+        (lambda a: {"\ud800": a["w"]}, "UTF-8"),
         (lambda a: {"nested": dict(a)}, "flat mappings"),
     ],
 )

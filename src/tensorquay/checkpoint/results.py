@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -28,6 +29,8 @@ from tensorquay.runtime.timeline import span
 from tensorquay.text import quote
 
 Function = Callable[..., Mapping[str, Any]]
+
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class Results(NamedTuple):
@@ -60,8 +63,10 @@ def trace_results(fn: Function, opened: Sequence[OpenCheckpoint], budget: int) -
                 f"the function must return a mapping of names to tensors, not {quote(returned, 80)}"
             )
         for name, value in returned.items():
-            if not isinstance(name, str):
-                raise errors.InvalidTypeError(f"a result's name must be a string, not {name!r}")
+            if not isinstance(name, str) or _SURROGATE.search(name):
+                raise errors.InvalidTypeError(
+                    f"a result's name must be a string that UTF-8 can encode, not {quote(name)}"
+                )
             if isinstance(value, Tensor):
                 nodes[name] = node_of(value)
             else:

@@ -23,6 +23,7 @@ from tensorquay.runtime.recording import state
 
 Axes = int | Sequence[int] | None
 
+_MAX_PARTS = 512  # of one concatenation, since each window and each gradient looks at them all
 _COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 
 
@@ -402,7 +403,11 @@ def concatenate(tensors: Iterable[Any], axis: int | None = 0) -> Tensor:
     parts = _in_one_dtype(tensors)
     if axis is None:
         parts, axis = [part.flatten() for part in parts], 0
-    return apply("concatenate", *parts, axis=regions.normal_axis(axis, parts[0].ndim))
+    axis = regions.normal_axis(axis, parts[0].ndim)
+    while len(parts) > _MAX_PARTS:
+        starts = range(0, len(parts), _MAX_PARTS)
+        parts = [apply("concatenate", *parts[at : at + _MAX_PARTS], axis=axis) for at in starts]
+    return apply("concatenate", *parts, axis=axis)
 
 
 def stack(tensors: Iterable[Any], axis: int = 0) -> Tensor:

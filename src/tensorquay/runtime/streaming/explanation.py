@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tensorquay.formats.planner import Estimate, Planner
@@ -39,8 +39,8 @@ def costs(plan: Plan, rounds: Iterable[Sequence[str]], optional: Iterable[str] =
                 in_flight.popleft()
             peaks.append(sum(in_flight))
 
-    for unit in plan.shared:
-        run([unit])
+    for wave in plan.shared:
+        run(wave)
     unread = set(plan.units).difference(optional)
     for names in rounds:
         run(plan.units[name] for name in names if name in plan.units)
@@ -51,27 +51,38 @@ def costs(plan: Plan, rounds: Iterable[Sequence[str]], optional: Iterable[str] =
     return Costs(
         sum(each.requests for each in estimates),
         sum(each.bytes for each in estimates),
-        max(peaks) + sum(unit.node.nbytes for unit in plan.shared),
+        max(peaks) + sum(unit.node.nbytes for wave in plan.shared for unit in wave),
     )
 
 
 def describe(plan: Plan) -> Iterator[str]:
     """Lines that list each result's operations and passes. Alike results are listed once."""
     names: dict[Node, str] = {}
-    for unit in plan.shared:
-        yield "shared by several results:"
-        yield from _lines(unit, names)
+    for wave in plan.shared:
+        for unit, others in _samples(wave, names):
+            yield f"shared by several results{_more(others)}:"
+            yield from _lines(unit, names)
+            names.update((each.node, names[unit.node]) for each in others)
+    for unit, others in _samples(plan.units.values(), names):
+        yield f"{quote(unit.name)}{_more(others)}:"
+        yield from _lines(unit, dict(names))
+
+
+def _samples(units: Iterable[Unit], listed: Container[Node]) -> Iterator[tuple[Unit, list[Unit]]]:
+    """The largest of each group of alike `units`, and the rest of the group."""
     alike: dict[object, list[Unit]] = {}
-    for unit in plan.units.values():
-        nodes = in_order([unit.node], names)
+    for unit in units:
+        nodes = in_order([unit.node], listed)
         form = tuple((node.op if node.op != "fused" else repr(node), node.dtype) for node in nodes)
         passes = tuple(len(stage.tasks) > 1 for stage in unit.stages)
         alike.setdefault((form, passes), []).append(unit)
-    for units in alike.values():
-        unit = max(units, key=lambda each: each.node.nbytes)
-        others = f", and {len(units) - 1} more like it" if units[1:] else ""
-        yield f"{quote(unit.name)}{others}:"
-        yield from _lines(unit, dict(names))
+    for group in alike.values():
+        largest = max(group, key=lambda each: each.node.nbytes)
+        yield largest, [each for each in group if each is not largest]
+
+
+def _more(others: Sequence[Unit]) -> str:
+    return f", and {len(others)} more like it" if others else ""
 
 
 def _lines(unit: Unit, names: dict[Node, str]) -> Iterator[str]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections import ChainMap, deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -75,8 +76,8 @@ def depth(plan: Plan) -> int:
 class _Holdings:
     """The values that one run of a unit holds. Its stages' tasks `take` turns, in order."""
 
-    def __init__(self, known: Mapping[Node, Array]) -> None:
-        self.values = dict(known)
+    def __init__(self, known: dict[Node, Array]) -> None:
+        self.values = ChainMap({}, known)
         self.last: Future[_Blocks] | None = None
         """The latest job that adds to the values."""
         self._folds: dict[Region, Fold] = {}
@@ -106,6 +107,7 @@ class Pipeline:
         self._timeline = timeline
         self._planner = Planner(plan.verify, workers=plan.requests)
         self._known: dict[Node, Array] = {}
+        self._waves = deque(plan.shared)  # those that are not yet known
         self._stream: Generator[Array, None, None] | None = None
         self._expected: list[str] = []  # the next is last
         self._unread = set(plan.units)
@@ -128,9 +130,7 @@ class Pipeline:
             self.announce([name])
         units = self._plan.units
         if self._stream is None:
-            for unit in self._plan.shared[len(self._known) :]:
-                with contextlib.closing(self._run([unit])) as blocks:
-                    self._known[unit.node] = assemble(unit, blocks)
+            self._make_shared()
             self._stream = self._run([units[each] for each in reversed(self._expected)])
         # Until this result is complete, the stream is at the start of none.
         stream, rest, self._expected = self._stream, self._expected, []
@@ -149,6 +149,14 @@ class Pipeline:
         if stream is not None:
             stream.close()
 
+    def _make_shared(self) -> None:
+        while self._waves:
+            with contextlib.closing(self._run(self._waves[0])) as blocks:
+                for unit in self._waves[0]:
+                    own = itertools.islice(blocks, len(unit.stages[-1].tasks))
+                    self._known[unit.node] = assemble(unit, own)
+            self._waves.popleft()
+
     def _run(self, units: Sequence[Unit]) -> Generator[Array, None, None]:
         work = batches(self._plan, units)
         first = list(itertools.islice(work, 2))
@@ -157,8 +165,7 @@ class Pipeline:
         ahead: FIFOQueue[Future[_Blocks]] = FIFOQueue(
             depth(self._plan), max_bytes=max(self._plan.capacity, 1)
         )
-        plain = _Holdings(self._known)
-        unit, holdings = None, plain
+        unit, holdings = None, _Holdings(self._known)
         try:
             for batch, lane in zip(itertools.chain(first, work), itertools.cycle(lanes)):
                 while not ahead._has_room(batch.charge):
@@ -166,10 +173,7 @@ class Pipeline:
                 owners = []
                 for owner, _, _ in batch.items:
                     if owner is not unit:
-                        unit, holdings = (
-                            owner,
-                            _Holdings(self._known) if owner.stages[1:] else plain,
-                        )
+                        unit, holdings = owner, _Holdings(self._known)
                     owners.append(holdings)
                 future = lane.submit(self._work, batch, owners, owners[0].last)
                 if any(each is unit and stage.holds for each, stage, _ in batch.items):

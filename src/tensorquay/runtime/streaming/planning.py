@@ -70,9 +70,10 @@ class Unit(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """Units for some results. `shared` ones come first, and are kept for all the others."""
+    """Units for some results."""
 
-    shared: Sequence[Unit]
+    shared: Sequence[Sequence[Unit]]
+    """What is made first and kept for all the others, in waves that need only earlier ones."""
     units: Mapping[str, Unit]
     capacity: int
     """The bytes that the windows in flight, and what they hold, may take."""
@@ -97,11 +98,11 @@ def plan(results: Mapping[str, Node], budget: int) -> Plan:
         lanes = 1
     kept = _worth_sharing(nodes, results, budget // 4)
     capacity = budget - sum(node.nbytes for node in kept)
-    known: set[Node] = set()
-    shared = []
-    for node in kept:
-        shared.append(_Cutter(repr(node), node, frozenset(known), capacity, window).unit())
-        known.add(node)
+    known = frozenset(kept)
+    shared = [
+        [_Cutter(repr(n), n, _Stops(known, (), n), capacity, window).unit() for n in wave]
+        for wave in _waves(nodes, known)
+    ]
     units = {
         name: _Cutter(name, node, known, capacity, window).unit() for name, node in results.items()
     }
@@ -133,6 +134,18 @@ def _worth_sharing(nodes: Sequence[Node], results: Mapping[str, Node], room: int
         for each in node.inputs:
             user[each] = owner if user.get(each, owner) == owner else None
     return chosen[::-1]
+
+
+def _waves(nodes: Sequence[Node], kept: frozenset[Node]) -> list[list[Node]]:
+    """`kept`, grouped by the length of the longest chain of them that each depends on."""
+    waves: dict[int, list[Node]] = {}
+    depths: dict[Node, int] = {}
+    for node in nodes if kept else ():
+        depth = max((depths[each] for each in node.inputs), default=0)
+        depths[node] = depth + (node in kept)
+        if node in kept:
+            waves.setdefault(depth, []).append(node)
+    return list(waves.values())
 
 
 class _Stops:
