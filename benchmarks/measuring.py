@@ -9,47 +9,18 @@ import re
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 STANDARD_ROUNDS = 5
 ROUNDS = int(os.environ.get("BENCH_ROUNDS", STANDARD_ROUNDS))
-_LONG_ROUNDS = 3  # long jobs average their own noise, so fewer rounds do
-_LONG_SECONDS = 6  # what those rounds must have taken, in all, to count as long
+LONG_ROUNDS = 3  # for races whose rounds are long
+_LONG_SECONDS = 9  # what those rounds must have taken, with their preparation, to count as long
 _CLOSE = 1.2  # one timing cannot tell settings apart that are nearer than this
+_SHORT = 0.5  # seconds; longer calls average more of their own noise
+_EVICTIONS = 20  # readahead that is still in flight brings pages in after the first
 _LEVELLED_BYTES = 2 << 30  # more than most jobs and their page cache take
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """One row of the results. Both figures are costs, so less is better.
-
-    With `at_least`, the ratio is how many times faster we are: ``theirs / ours``. With `at_most`,
-    it is our cost over the reference's: ``ours / theirs``. With neither, it is the first.
-    """
-
-    job: str
-    ours: float
-    peer: str
-    theirs: float
-    unit: str = "s"
-    at_least: float | None = None
-    at_most: float | None = None
-
-    def cells(self):
-        if self.at_most is not None:
-            ratio = self.ours / self.theirs
-            shown = f"{ratio:.2f}x the cost"
-            target = f"<= {self.at_most:g}x: {'met' if ratio <= self.at_most else 'MISSED'}"
-        else:
-            ratio = self.theirs / self.ours
-            shown, target = f"{ratio:.2f}x as fast", ""
-            if self.at_least is not None:
-                target = f">= {self.at_least:g}x: {'met' if ratio >= self.at_least else 'MISSED'}"
-        ours, theirs = (f"{float(f'{x:.3g}'):g} {self.unit}" for x in (self.ours, self.theirs))
-        return self.job, ours, self.peer, theirs, shown, target
 
 
 def race(contenders, *, before=None, rounds=ROUNDS, memory=_LEVELLED_BYTES):
@@ -76,17 +47,21 @@ def race(contenders, *, before=None, rounds=ROUNDS, memory=_LEVELLED_BYTES):
 
 
 def take_turns(contenders, measure, rounds=ROUNDS):
-    """As `race`, by ``measure(function)``, whose answers alone decide what is called next."""
+    """As `race`, by ``measure(function)``, which returns the seconds.
+
+    Up to `LONG_ROUNDS` rounds, its answers alone decide what is called next.
+    """
     entries = [
         (name, setting, [])
         for name, settings in contenders.items()
         for setting in _warm_up(settings if isinstance(settings, list) else [settings], measure)
     ]
+    start = time.monotonic()
     for done in range(1, rounds + 1):
         for _, setting, samples in entries:
             samples.append(measure(setting))
-        spent = sum(sum(samples) for *_, samples in entries)
-        if done == _LONG_ROUNDS and rounds <= STANDARD_ROUNDS and spent > _LONG_SECONDS:
+        long = time.monotonic() - start > _LONG_SECONDS
+        if long and done == LONG_ROUNDS and rounds <= STANDARD_ROUNDS:
             break
     return {
         name: min(statistics.median(samples) for owner, _, samples in entries if owner == name)
@@ -95,13 +70,13 @@ def take_turns(contenders, measure, rounds=ROUNDS):
 
 
 def _warm_up(settings, measure):
-    """The fastest setting, and the next if that is close."""
-    measure(settings[0])
-    if len(settings) == 1:
-        return settings
+    """The fastest setting, and the next if both are so short that noise could have swapped them."""
     times = [measure(setting) for setting in settings]
-    fastest = sorted(range(len(settings)), key=times.__getitem__)[:2]
-    return [settings[index] for index in fastest if times[index] <= _CLOSE * min(times)]
+    if times[0] > min(times):
+        times[0] = measure(settings[0])  # it may have paid for imports and connections
+    best, *others = sorted(range(len(settings)), key=times.__getitem__)
+    close = [index for index in others[:1] if times[index] < min(_CLOSE * times[best], _SHORT)]
+    return [settings[index] for index in (best, *close)]
 
 
 def level_memory(size):
@@ -120,9 +95,13 @@ def evict(*paths):
     """Drops files, or trees of them, from the page cache. Raises if any page stays."""
     os.sync()  # only clean pages can go
     for path in files_under(*paths):
-        with open(path, "rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        if pages := cached_pages(path):
+        for _ in range(_EVICTIONS):
+            with open(path, "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            if not (pages := cached_pages(path)):
+                break
+            time.sleep(0.05)
+        else:
             raise RuntimeError(
                 f"{pages} pages of {path} stay in the page cache: it is still mapped, or its "
                 "filesystem is in memory (point TMPDIR at a disk)"

@@ -16,14 +16,13 @@ import torch.distributed.checkpoint as dcp
 from s3torchconnector import S3ClientConfig
 from s3torchconnector._s3client import S3Client
 from s3torchconnector.dcp import S3StorageReader, S3StorageWriter
-from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import tensorquay as tq
 from benchmarks.bare_s3 import bare_gets, bare_puts
 from benchmarks.limits import raw_read, raw_write
-from benchmarks.measuring import level_memory, take_turns
+from benchmarks.measuring import LONG_ROUNDS, ROUNDS, level_memory, take_turns
 from benchmarks.models import gpt2
 from benchmarks.results import Result
 from harness.gloo import launch
@@ -60,7 +59,7 @@ def on_disk(rank, weights, scratch):
 
         return {
             "ours": lambda: tq.CheckpointManager(ours, durable=durable).save(0, state),
-            PEER: [partial(peer, threads) for threads in (1, 2)],
+            PEER: [partial(peer, threads) for threads in (2, 1)],
         }
 
     size, results = sum(array.nbytes for array in weights.values()), []
@@ -93,28 +92,17 @@ def on_s3(rank, weights, link):
     run = tq.CheckpointManager(f"{link.uri}/ours", keep_last=1)
     savers = {"ours": lambda: run.save(next(steps), state)}
     restorers = {"ours": lambda: run.restore(into=state)}
-    for name, backend in (("s3fs", with_s3fs), ("s3torchconnector", with_connector)):
-        peer = f"{PEER} + {name}"
-        savers[peer], restorers[peer] = backend(f"{link.uri}/{name}", state)
+    peer = f"{PEER} + s3torchconnector"
+    savers[peer], restorers[peer] = with_connector(f"{link.uri}/theirs", state)
     bare, tidy = f"{link.uri}/bare", None if rank else link.tidy
     save = compare("Save GPT-2 to S3", savers, "bare PUTs", bare_puts(bare, size), before=tidy)
     require_restored(restorers, state, sharded(weights))
     return [save, compare("Restore GPT-2 from S3", restorers, "bare GETs", bare_gets(bare))]
 
 
-def with_s3fs(uri, state):
-    storage = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"], "default_block_size": 16 << 20}
-
-    def save():  # each of its threads writes a file of its own, over its own connection
-        dcp.save(state, storage_writer=FsspecWriter(uri, thread_count=8, **storage))
-
-    def load():  # fetching each file whole is over twice as fast as s3fs's default readahead
-        dcp.load(state, storage_reader=FsspecReader(uri, default_cache_type="all", **storage))
-
-    return save, load
-
-
 def with_connector(uri, state):
+    """The ways to save and to load through AWS's own backend, which is twice as fast as s3fs."""
+
     @cache
     def client(gigabits):
         config = S3ClientConfig(throughput_target_gbps=gigabits, force_path_style=True)
@@ -169,6 +157,6 @@ def compare(job, contenders, limit, ways, before=None):
         return seconds.item()
 
     ways = ways if dist.get_rank() == 0 else [lambda: None] * len(ways)
-    times = take_turns({**contenders, limit: ways}, measure)
+    times = take_turns({**contenders, limit: ways}, measure, min(ROUNDS, LONG_ROUNDS))
     ours, bare = times.pop("ours"), {limit: times.pop(limit)}
     return Result(job, ours, times, bare, faster=1.5)

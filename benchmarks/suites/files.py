@@ -112,12 +112,9 @@ def sequential_read(link):
             cache_options={"concurrency": 16, "max_prefetch_size": 256 * MIB},
         ),
     }
-    one_connection = {
-        "s3fs, default cache": lambda: peer.open(uri),
-        "smart_open": lambda: smart_open.open(
-            uri, "rb", transport_params={"client": client, "buffer_size": MIB}
-        ),
-    }
+
+    def one_connection():
+        return smart_open.open(uri, "rb", transport_params={"client": client, "buffer_size": MIB})
 
     def read_through(opener):
         with opener() as file:
@@ -126,12 +123,11 @@ def sequential_read(link):
     contenders = {name: functools.partial(read_through, each) for name, each in openers.items()}
     contenders["bare GETs"] = bare_gets(uri)
     times = race(contenders, before=tq.cache.clear, memory=2 * LARGE)
-    # The link's rate sets these peers' time, so it is long and steady, and one run is enough.
-    client.head_bucket(Bucket=link.uri.removeprefix("s3://"))  # s3fs is warm already
-    for name, opener in one_connection.items():
-        start = time.perf_counter()
-        read_through(opener)
-        times[name] = time.perf_counter() - start
+    # The link's rate sets this peer's time, so it is long and steady, and one run is enough.
+    client.head_bucket(Bucket=link.uri.removeprefix("s3://"))
+    start = time.perf_counter()
+    read_through(one_connection)
+    times["smart_open"] = time.perf_counter() - start
     ours, limit = times.pop("ours"), {"bare GETs": times.pop("bare GETs")}
     return Result(f"Read {LARGE // MIB} MiB from S3 in order", ours, times, limit, faster=3)
 

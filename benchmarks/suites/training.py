@@ -65,9 +65,9 @@ def stall(directory, state):
         )
     )
 
-    def theirs(**options):
+    def theirs():  # several times as fast with a stager that it keeps
         writer = dcp.FileSystemWriter(directory / "dcp", thread_count=cpu_count(), sync_files=False)
-        futures.append(dcp.async_save(state, storage_writer=writer, **options))
+        futures.append(dcp.async_save(state, storage_writer=writer, async_stager=stager))
 
     with tq.CheckpointManager(directory / "run", durable=False) as manager:
 
@@ -80,7 +80,7 @@ def stall(directory, state):
         times = race(
             {
                 "ours": lambda: manager.save(next(steps), state, background=True),
-                PEER: [lambda: theirs(async_stager=stager), theirs],
+                PEER: theirs,
                 "plain copy": lambda: [a.copy_(b) for a, b in zip(copies, tensors, strict=True)],
             },
             before=settle,

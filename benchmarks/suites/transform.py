@@ -1,13 +1,11 @@
 """Averaging two checkpoints: streamed in a small budget, and by loading both."""
 
-from functools import partial
-
 import ml_dtypes
 import numpy as np
 
 import tensorquay as tq
 from benchmarks.limits import raw_read, raw_write
-from benchmarks.measuring import peak_growth, race
+from benchmarks.measuring import LONG_ROUNDS, ROUNDS, peak_growth, race
 from benchmarks.results import Result
 
 MIB = 1 << 20
@@ -26,11 +24,11 @@ def streamed(inputs, output):
     return lambda: transform(average, inputs, output, memory=BUDGET, durable=False)
 
 
-def in_memory(inputs, output, backend):
+def in_memory(inputs, output):
     from safetensors.numpy import load_file, save_file
 
     def job():
-        a, b = map(partial(load_file, backend=backend), inputs)
+        a, b = (load_file(path, backend="pread") for path in inputs)  # faster than its mmap
         result = {}
         for name, total in a.items():  # in place: faster than `average`, with the same bits
             total += b[name]
@@ -57,8 +55,7 @@ def run(scratch):
         ours.unlink(missing_ok=True)
         theirs.unlink(missing_ok=True)
 
-    peer = [in_memory(inputs, theirs, backend) for backend in ("pread", "mmap")]
-    jobs = {"ours": streamed(inputs, ours), "safetensors + NumPy": peer}
+    jobs = {"ours": streamed(inputs, ours), "safetensors + NumPy": in_memory(inputs, theirs)}
     times = race(jobs, before=remove_outputs, memory=PEER_MEMORY)
     peak = peak_growth(streamed, inputs, ours)
     with tq.open_tensors(ours) as got, tq.open_tensors(theirs) as expected:
@@ -68,7 +65,8 @@ def run(scratch):
         "read": raw_read(*inputs, ready=True),
         "write": raw_write(ours, ours.stat().st_size, durable=False),
     }
-    limit = {"raw read + write": sum(race(raw, before=remove_outputs).values())}
+    bare = race(raw, before=remove_outputs, rounds=min(ROUNDS, LONG_ROUNDS), memory=1 << 30)
+    limit = {"raw read + write": sum(bare.values())}
     yield Result("Average two 2 GiB checkpoints", times.pop("ours"), times, limit, faster=1.5)
     limit = {"its budget": BUDGET / MIB}
     yield Result("Peak memory of that average", peak / MIB, limit=limit, unit="MiB", within=1.2)

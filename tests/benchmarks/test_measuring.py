@@ -4,6 +4,8 @@ import mmap
 import os
 import sys
 from collections import Counter
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
@@ -34,13 +36,14 @@ def test_only_the_best_setting_goes_on_even_if_it_paid_for_the_imports():
 
 
 def test_a_close_second_can_still_win():
-    lucky, steady = iter([0.1, 0.1] + [0.3] * 5), iter([0.11] * 6)
+    lucky, steady = iter([0.1] + [0.3] * 5), iter([0.11] * 6)
     assert turns({"peer": [lucky, steady]})[0] == {"peer": 0.11}
 
 
 @pytest.mark.parametrize(("rounds", "expected"), [(5, 3), (7, 7)])
-def test_long_jobs_get_three_rounds_unless_more_were_asked_for(rounds, expected):
-    _, calls = turns({"a": iter([3] * 10)}, rounds)
+def test_long_jobs_get_three_rounds_unless_more_were_asked_for(rounds, expected, monkeypatch):
+    monkeypatch.setattr(measuring, "time", SimpleNamespace(monotonic=count(step=4).__next__))
+    _, calls = turns({"a": iter([4] * 10)}, rounds)
     assert calls.total() == 1 + expected
 
 
@@ -51,6 +54,7 @@ def test_eviction_empties_the_cache_or_says_that_it_could_not(tmp_path, monkeypa
         file.write(bytes(4 * mmap.PAGESIZE))
         os.fsync(file.fileno())
     monkeypatch.setattr(os, "sync", lambda: None)  # it would wait for every other test's files
+    monkeypatch.setattr(measuring, "_EVICTIONS", 2)
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
         assert not any(mapped[:])
         with pytest.raises(RuntimeError, match="4 pages .* stay in the page cache"):
