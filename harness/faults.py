@@ -39,6 +39,8 @@ class Request:
             return "DeleteObjects"
         if "list-type" in query:
             return "ListObjectsV2"
+        if self.target.partition("?")[0] == "/":
+            return "ListBuckets"
         if copy:
             return "CopyObject"
         return self.method.title() + ("Object" if self.key else "Bucket")

@@ -17,10 +17,11 @@ STARTUP_SECONDS = 60
 
 
 @contextlib.contextmanager
-def minio_server(certificates=None):
+def minio_server(certificates=None, *, lean_in=None):
     """Runs the `minio` that is on PATH over a temporary directory, and yields its URL.
 
-    It speaks TLS if given a directory with ``public.crt`` and ``private.key``.
+    It speaks TLS if given a directory that `harness.certificates` has filled. With `lean_in`, a
+    directory for its data, it computes no MD5, which leaves more of the machine to its clients.
     """
     program = shutil.which("minio")
     if program is None:
@@ -39,7 +40,9 @@ def minio_server(certificates=None):
             # A fixed key lets it serve SSE-S3 and SSE-KMS.
             "MINIO_KMS_SECRET_KEY": "testing-kms-key:" + "A" * 43 + "=",
         }
-        command = [program, "server", "--quiet", "--address", address, f"{home}/data"]
+        command = [program, "server", "--quiet", "--address", address, lean_in or f"{home}/data"]
+        if lean_in:
+            command.insert(1, "--no-compat")
         if certificates:
             command += ["--certs-dir", str(certificates)]
         with log.open("wb") as output:
@@ -58,9 +61,15 @@ def minio_server(certificates=None):
             server.wait()
 
 
+def empty_trash(data):
+    """Frees the objects that were replaced or deleted, which MinIO keeps for five minutes."""
+    for entry in Path(data, ".minio.sys/tmp/.trash").glob("*"):
+        shutil.rmtree(entry, ignore_errors=True)
+
+
 def _is_ready(address, certificates):
     if certificates:
-        trust = ssl.create_default_context(cafile=Path(certificates, "public.crt"))
+        trust = ssl.create_default_context(cafile=Path(certificates, "ca.crt"))
         connection = http.client.HTTPSConnection(address, timeout=5, context=trust)
     else:
         connection = http.client.HTTPConnection(address, timeout=5)

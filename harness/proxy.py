@@ -14,6 +14,7 @@ Benchmarks get MinIO behind a shaped link, with the proxy in a process of its ow
 import contextlib
 import fcntl
 import os
+import select
 import socket
 import subprocess
 import sys
@@ -21,10 +22,12 @@ import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest import mock
 from urllib.parse import urlsplit
 
 from harness.faults import Answer, Request, Rule, Tamper
-from harness.minio import minio_server
+from harness.minio import empty_trash, minio_server
 from tensorquay.testing.s3 import mocked_bucket, pointed_at
 
 LATENCY = 0.030
@@ -47,13 +50,17 @@ class Traffic:
 
 
 class Proxy:
-    """It adds `latency` seconds to a request, and holds a connection to `rate` bytes a second."""
+    """It adds `latency` seconds to a request, and holds a connection to `rate` bytes a second.
+
+    TLS passes through unread, so there it counts no requests and injects no faults.
+    """
 
     def __init__(self, upstream, *, latency=0.0, rate=None):
         parts = urlsplit(upstream)
         if parts.hostname != "127.0.0.1":
             raise ValueError(f"the proxy only forwards to loopback, not to {upstream}")
         self.upstream = (parts.hostname, parts.port)
+        self.tls = parts.scheme == "https"
         self.latency, self.rate = latency, rate
         self.requests = []
         self.rules = []
@@ -62,7 +69,7 @@ class Proxy:
         self.lock = threading.Lock()
         self._clients = set()
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=512)
-        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.url = f"{parts.scheme}://127.0.0.1:{self._listener.getsockname()[1]}"
 
     def inject(self, fault, operation=None, **choice):
         """Adds a `Rule` and returns it; its `hits` says how often it has struck."""
@@ -89,6 +96,10 @@ class Proxy:
         return self
 
     def __exit__(self, *exception):
+        self.cut()
+
+    def cut(self):
+        """Ends every connection, and takes no more."""
         for endpoint in [self._listener, *self._clients]:
             with contextlib.suppress(OSError):
                 endpoint.shutdown(socket.SHUT_RDWR)
@@ -104,6 +115,8 @@ class Proxy:
 
     def _serve(self, client):
         with contextlib.suppress(OSError), _Connection(self, client) as connection:
+            if self.tls:
+                connection.tunnel()
             while connection.exchange():
                 pass
         self._clients.discard(client)
@@ -132,6 +145,31 @@ class _Connection(contextlib.ExitStack):
         self.callback(hang_up)
         endpoint.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return endpoint
+
+    def tunnel(self):
+        """Relays bytes until either end hangs up, and then raises.
+
+        Whatever the client says after the server has spoken counts as a request, so a handshake
+        has its round trip too.
+        """
+        self.server = self._adopt(socket.create_connection(self.proxy.upstream))
+        ends = select.poll()
+        for end in (self.client, self.server):
+            ends.register(end, select.POLLIN)
+        answered = True
+        while True:
+            for descriptor, _ in ends.poll():
+                down = descriptor == self.server.fileno()
+                if answered and not down:
+                    time.sleep(self.proxy.latency)
+                answered = down
+                source, sink = (self.server, self.client) if down else (self.client, self.server)
+                count = os.splice(source.fileno(), self.pipe[1], _STEP)
+                if not count:
+                    raise ConnectionResetError
+                self._pace(count, "down" if down else "up")
+                while count:
+                    count -= os.splice(self.pipe[0], sink.fileno(), count)
 
     def exchange(self):
         """Serves one request, and says whether the connection stays open."""
@@ -266,28 +304,61 @@ class ShapedLink:
     direct_url: str
     """MinIO itself, for setting things up."""
     process: subprocess.Popen
+    data: str | None
 
     def traffic(self):
         print(file=self.process.stdin, flush=True)
         return Traffic(*map(int, self.process.stdout.readline().split()))
 
+    def tidy(self):
+        """Gives back the memory of replaced objects. A lean link needs it between saves."""
+        empty_trash(self.data)
+
 
 @contextlib.contextmanager
-def shaped_s3(latency=LATENCY, rate=RATE):
-    """MinIO behind the shaped link, with s3:// and the AWS_* variables pointed at the link."""
-    with minio_server() as direct_url, mocked_bucket(direct_url) as uri:
+def shaped_s3(latency=LATENCY, rate=RATE, *, lean=False, tls=False):
+    """MinIO behind the shaped link, with s3:// and the AWS_* variables pointed at the link.
+
+    A `lean` MinIO keeps its data in memory and computes no MD5. Otherwise its disk and its hashing
+    hide the differences between fast clients.
+    """
+    with contextlib.ExitStack() as stack:
+        certificates = data = None
+        if tls:
+            certificates = stack.enter_context(_trusted_certificates())
+        if lean:
+            data = stack.enter_context(TemporaryDirectory(prefix="tensorquay-", dir="/dev/shm"))
+        direct_url = stack.enter_context(minio_server(certificates, lean_in=data))
+        uri = stack.enter_context(mocked_bucket(direct_url))
         command = [sys.executable, "-m", "harness.proxy", direct_url, str(latency), str(rate or 0)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen(
-            command, cwd=Path(__file__).parents[1], text=True, **pipes
-        ) as process:
-            try:
-                if not (url := process.stdout.readline().strip()):
-                    raise RuntimeError("the proxy did not start")
-                with pointed_at(url):
-                    yield ShapedLink(uri, url, direct_url, process)
-            finally:
-                process.kill()
+        process = stack.enter_context(
+            subprocess.Popen(command, cwd=Path(__file__).parents[1], text=True, **pipes)
+        )
+        stack.callback(process.kill)
+        if not (url := process.stdout.readline().strip()):
+            raise RuntimeError("the proxy did not start")
+        stack.enter_context(pointed_at(url))
+        if tls:
+            os.environ["AWS_CA_BUNDLE"] = os.environ["SSL_CERT_FILE"]  # `pointed_at` undoes it
+        yield ShapedLink(uri, url, direct_url, process, data)
+
+
+@contextlib.contextmanager
+def _trusted_certificates():
+    """Their authority joins the public ones, so that clients load a bundle of the usual size."""
+    from botocore.httpsession import get_cert_path
+
+    from harness.certificates import write_certificates
+
+    with TemporaryDirectory(prefix="tensorquay-") as name:
+        write_certificates(directory := Path(name))
+        bundle = directory / "bundle.pem"
+        bundle.write_bytes(
+            Path(get_cert_path(True)).read_bytes() + (directory / "ca.crt").read_bytes()
+        )
+        with mock.patch.dict(os.environ, SSL_CERT_FILE=str(bundle), REQUESTS_CA_BUNDLE=str(bundle)):
+            yield directory
 
 
 def _main(upstream, latency, rate):

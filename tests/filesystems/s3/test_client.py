@@ -1,14 +1,19 @@
+import hashlib
+import json
 import os
 import pickle
 import socket
+from datetime import UTC, datetime, timedelta
 
+import botocore.exceptions
 import pytest
 
 import tensorquay as tq
 from harness import faults
 from harness.proxy import Proxy
 from tensorquay import errors, metrics
-from tensorquay.filesystems.s3 import RetryPolicy, S3FileSystem
+from tensorquay.filesystems.s3 import RetryPolicy, S3FileSystem, failures, settings
+from tensorquay.filesystems.s3.retries import backoff
 
 
 def signer(request):
@@ -26,6 +31,13 @@ def keys_file(s3, tmp_path, monkeypatch):
     return lambda key, profile="default": (tmp_path / "credentials").write_text(
         f"[{profile}]\naws_access_key_id={key}\naws_secret_access_key=secret\n"
     )
+
+
+@pytest.fixture
+def configure(s3, tmp_path, monkeypatch):
+    """Sets the default profile of the configuration file."""
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    return lambda *lines: (tmp_path / "config").write_text("\n".join(["[default]", *lines]))
 
 
 @pytest.mark.parametrize(
@@ -55,8 +67,8 @@ def test_the_code_decides_the_error_and_the_retries(s3, status, code, kind, atte
 
 def test_delays_double_with_jitter_up_to_a_ceiling():
     policy = RetryPolicy(initial_delay=1, max_delay=10)
-    for failures, ceiling in [(1, 1), (2, 2), (4, 8), (5, 10), (5000, 10)]:
-        delays = {policy.delay(failures) for _ in range(20)}
+    for count, ceiling in [(1, 1), (2, 2), (4, 8), (5, 10), (5000, 10)]:
+        delays = {backoff(policy, count) for _ in range(20)}
         assert len(delays) > 1
         assert ceiling / 2 <= min(delays) <= max(delays) <= ceiling
 
@@ -88,7 +100,7 @@ def test_a_silent_endpoint_times_out():
 
 
 def test_missing_credentials_are_named_and_may_arrive_later(s3, keys_file):
-    with pytest.raises(errors.UnauthenticatedError, match="AWS_ACCESS_KEY_ID.*anonymous"):
+    with pytest.raises(errors.UnauthenticatedError, match="AWS_ACCESS_KEY_ID.*AWS_NO_SIGN_REQUEST"):
         s3.fs.exists(s3 / "f")
     assert s3.proxy.requests == []
     keys_file("late")
@@ -157,6 +169,102 @@ def test_explicit_keys_survive_a_pickle_and_anonymous_access_sends_none(s3):
     assert "authorization" not in anonymous.headers
 
 
+def test_a_variable_asks_for_unsigned_requests_unless_an_identity_is_given(s3, monkeypatch):
+    s3.put("f", ACL="public-read")
+    monkeypatch.setenv("AWS_NO_SIGN_REQUEST", "YES")
+    for options in ({}, {"anonymous": False}, {"access_key_id": "a", "secret_access_key": "b"}):
+        assert s3.filesystem(**options).is_file(s3 / "f")
+    assert ["authorization" in r.headers for r in s3.proxy.requests] == [False, True, True]
+
+
+def test_the_configuration_file_names_the_endpoint_the_region_and_the_style(
+    s3, configure, monkeypatch
+):
+    for name in ("AWS_ENDPOINT_URL", "AWS_REGION", "AWS_DEFAULT_REGION"):
+        monkeypatch.delenv(name)
+    configure(f"endpoint_url={s3.proxy.url}", "region=eu-north-1", "s3=", " addressing_style=path")
+    filesystem = S3FileSystem()
+    library = filesystem._client()._library()
+    assert library.meta.endpoint_url == s3.proxy.url  # before anything is sent anywhere
+    assert library.meta.config.s3["addressing_style"] == "path"
+    assert not filesystem.is_file(s3 / "f")
+    assert signer(s3.proxy.requests[0])[1] == "eu-north-1"
+
+
+def test_requests_go_through_the_proxy_that_the_environment_names(
+    s3, mocked_s3_endpoint, monkeypatch
+):
+    s3.proxy.inject(faults.Answer(404))
+    with monkeypatch.context() as changes:
+        changes.setenv("http_proxy", s3.proxy.url)
+        changes.delenv("no_proxy")
+        changes.delenv("NO_PROXY", raising=False)
+        s3.filesystem(endpoint_url=mocked_s3_endpoint).is_file(s3 / "f")
+    assert [r.target for r in s3.proxy.requests] == [f"{mocked_s3_endpoint}/{s3.bucket}/f"]
+
+
+@pytest.mark.parametrize(("retry", "hits"), [(None, 2), (RetryPolicy(attempts=1), 1)])
+def test_the_attempts_of_boto3_apply_unless_a_policy_is_given(s3, configure, retry, hits):
+    configure("max_attempts=2")
+    rule = s3.proxy.inject(faults.SLOW_DOWN)
+    with pytest.raises(errors.UnavailableError):
+        s3.filesystem(retry=retry).is_file(s3 / "f")
+    assert rule.hits == hits
+
+
+@pytest.mark.parametrize("value", ["0", "many"])
+def test_bad_attempts_are_refused(s3, monkeypatch, value):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", value)
+    with pytest.raises(errors.InvalidArgumentError, match="cannot set up"):
+        s3.filesystem(retry=None).is_file(s3 / "f")
+
+
+@pytest.mark.parametrize("checksums", [None, True])
+def test_the_checksum_setting_of_boto3_applies_unless_one_is_given(s3, monkeypatch, checksums):
+    monkeypatch.setenv("AWS_REQUEST_CHECKSUM_CALCULATION", "WHEN_REQUIRED")
+    s3.fs = s3.filesystem(checksums=checksums)
+    s3.write("f", b"data")
+    assert ("x-amz-checksum-crc32c" in s3.proxy.requests[-1].headers) == bool(checksums)
+
+
+def test_payloads_are_signed_where_the_configuration_asks(s3, configure):
+    configure("s3=", " payload_signing_enabled=true")
+    s3.write("f", b"data")
+    digest = s3.proxy.requests[-1].headers["x-amz-content-sha256"]
+    assert (digest, s3.get("f")) == (hashlib.sha256(b"data").hexdigest(), b"data")
+
+
+def test_the_keys_of_a_credential_process_are_refreshed_before_they_expire(
+    s3, keys_file, configure, tmp_path
+):
+    def issue(key, expiration):
+        keys = {"Version": 1, "AccessKeyId": key, "SecretAccessKey": "s", "Expiration": expiration}
+        (tmp_path / "keys").write_text(json.dumps(keys))
+
+    configure(f"credential_process=cat {tmp_path / 'keys'}")
+    issue("first", (datetime.now(UTC) + timedelta(minutes=5)).isoformat())
+    s3.fs.is_file(s3 / "f")
+    issue("second", (datetime.now(UTC) + timedelta(hours=5)).isoformat())
+    s3.fs.is_file(s3 / "f")
+    assert [signer(request)[0] for request in s3.proxy.requests] == ["first", "second"]
+
+
+@pytest.mark.parametrize(
+    "name", ["LoginRefreshRequired", "RefreshWithMFAUnsupportedError", "UnauthorizedSSOTokenError"]
+)
+def test_a_session_that_has_ended_is_a_matter_of_credentials(name):
+    if not hasattr(botocore.exceptions, name):
+        pytest.skip(f"this botocore has no {name}")
+    failure = failures.diagnose(getattr(botocore.exceptions, name)())
+    assert failure.kind is errors.UnauthenticatedError
+
+
+@pytest.mark.parametrize(("cores", "concurrency"), [(2, 32), (32, 64), (64, 128), (192, 128)])
+def test_concurrency_follows_the_cores(monkeypatch, cores, concurrency):
+    monkeypatch.setattr(settings, "cpu_count", lambda: cores)
+    assert S3FileSystem().capabilities.concurrency == concurrency
+
+
 def test_encryption_and_storage_class_apply_to_writes_and_copies(s3, content):
     s3.fs = s3.filesystem(kms_key_id="my-key", storage_class="STANDARD_IA")
     s3.write("f", content)
@@ -206,6 +314,7 @@ def test_no_bucket_is_ever_created(s3):
         {"part_size": "1MiB"},
         {"part_size": "6GiB"},
         {"read_timeout": 0},
+        {"read_timeout": None},
         {"retry": 3},
     ],
     ids=str,

@@ -177,3 +177,28 @@ def test_a_large_copy_goes_in_parts_inside_the_store(s3, big, monkeypatch):
     with pytest.raises(errors.UnavailableError):
         s3.fs.copy_file(s3 / "f", s3 / "h")
     assert (s3.stored(), s3.uploads()) == (["f", "g"], [])
+
+
+def test_buckets_are_listed_a_page_at_a_time(s3):
+    bucket = "<Buckets><Bucket><Name>{}</Name></Bucket></Buckets>"
+    more = "<ContinuationToken>next</ContinuationToken>"
+    for content in (bucket.format("a") + more, bucket.format("b")):
+        s3.proxy.inject(xml("Result", content), "ListBuckets", times=1)
+    assert names(s3.fs.list_dir("s3://")) == ["a/", "b/"]
+    assert [request.query for request in s3.proxy.requests] == [
+        {"max-buckets": "1000"},
+        {"max-buckets": "1000", "continuation-token": "next"},
+    ]
+
+
+def test_a_directory_bucket_is_asked_for_whole_directories_and_answers_in_any_order(s3):
+    keys = "<AccessKeyId>a</AccessKeyId><SecretAccessKey>b</SecretAccessKey>"
+    token = "<SessionToken>c</SessionToken><Expiration>2999-01-01T00:00:00Z</Expiration>"
+    session = xml("CreateSessionResult", f"<Credentials>{keys}{token}</Credentials>")
+    s3.proxy.inject(session, when=lambda request: "session" in request.query)
+    item = "<Contents><Key>d/{}</Key><Size>1</Size></Contents>"
+    s3.proxy.inject(xml("Result", "".join(map(item.format, ["e/x", "pre1", "e/", "a"]))))
+    directory = "s3://fast--use1-az4--x-s3/d"
+    assert names(s3.fs.list_dir(directory, prefix="pre")) == ["pre1"]
+    assert [entry.name for entry in s3.fs.list_tree(directory)] == ["a", "e", "e/x", "pre1"]
+    assert {request.query["prefix"] for request in s3.proxy.seen("ListObjectsV2")} == {"d/"}

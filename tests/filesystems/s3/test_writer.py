@@ -9,6 +9,7 @@ import weakref
 import numpy as np
 import pytest
 
+import tensorquay as tq
 from harness import faults
 from harness.faults import Tamper
 from tensorquay import errors, metrics
@@ -101,6 +102,21 @@ def test_parts_grow_to_hold_a_long_stream(total, reach):
     sizes = [parts.part_size(number + 1, 8 << 20, total) for number in range(parts.MAX_PARTS)]
     assert sum(sizes) >= reach
     assert max(sizes) <= parts.MAX_PART_SIZE
+
+
+@pytest.mark.parametrize("lanes", [16, 64])
+@pytest.mark.parametrize("total", [548_105_171, 10**9, 10**10 + 1])
+def test_a_large_file_is_cut_into_whole_rounds_of_parts(total, lanes):
+    size = parts.even_part_size(total, lanes)
+    assert 8 << 20 <= size <= 24 << 20
+    assert -(-total // size) % lanes == 0
+
+
+@pytest.mark.parametrize(("size", "first"), [(None, 8 << 20), (1, 8 << 20), (18 << 20, 9 << 20)])
+def test_the_default_part_follows_the_declared_size(s3, big, size, first):
+    s3.fs = s3.filesystem(part_size=None, concurrency=4)
+    s3.write("f", big, size=size)
+    assert part_sizes(s3) == [first, len(big) - first]
 
 
 def test_the_declared_size_reaches_the_parts(s3, big):
@@ -210,6 +226,22 @@ def test_a_conflict_on_more_than_was_kept_asks_for_a_new_write(s3, big):
     assert (rule.hits, s3.stored(), s3.uploads()) == (1, [], [])
 
 
+def test_a_save_starts_again_after_a_conflict_on_more_than_was_kept(s3, big, mount):
+    uri = f"{mount(s3.filesystem(concurrency=1))}{s3.bucket}/w.safetensors"
+    rule = s3.proxy.inject(CONFLICT, when=commits, times=1)
+    tq.save(uri, {"w": np.frombuffer(big, np.uint8)}, overwrite=False)
+    assert (rule.hits, tq.load(uri)["w"].tobytes(), s3.uploads()) == (1, big, [])
+
+
+def test_a_conflict_with_a_writer_that_won_means_that_the_file_exists(s3, big):
+    s3.fs = s3.filesystem(concurrency=1)
+    s3.proxy.inject(Tamper(meanwhile=lambda: s3.put("f", b"GOOD")), "UploadPart", times=1)
+    s3.proxy.inject(CONFLICT, when=commits)
+    with pytest.raises(errors.AlreadyExistsError):
+        s3.write("f", big, exclusive=True)
+    assert (s3.get("f"), s3.uploads()) == (b"GOOD", [])
+
+
 @pytest.mark.parametrize("fault", [faults.ERROR_INSIDE_200, faults.Answer(200)])
 def test_a_200_without_a_result_does_not_complete_an_upload(s3, big, fault):
     s3.put("f", b"GOOD")
@@ -292,6 +324,20 @@ def test_the_listing_of_uploads_follows_its_markers(s3):
             when=lambda request, marker=marker: request.query.get("key-marker") == marker,
         )
     assert [staged.upload_id for staged in s3.fs.list_staged(s3 / "d")] == ["a", "b"]
+
+
+@pytest.mark.parametrize(("encoding", "key"), [("url", "d/a b\x01"), ("", "d/a+b%01")])
+def test_the_keys_of_uploads_are_decoded_only_if_the_reply_says_so(s3, encoding, key):
+    first = (
+        f"<Result><EncodingType>{encoding}</EncodingType><IsTruncated>true</IsTruncated>"
+        "<Upload><Key>d/a+b%01</Key><UploadId>1</UploadId></Upload>"
+        "<NextKeyMarker>d/a+b%01</NextKeyMarker></Result>"
+    )
+    s3.proxy.inject(faults.Answer(200, first.encode()), "ListMultipartUploads", times=1)
+    assert [staged.uri for staged in s3.fs.list_staged(s3 / "d")] == [s3 / key]
+    query = s3.proxy.requests[1].query
+    assert (query["encoding-type"], query["key-marker"]) == ("url", key)
+    assert "upload-id-marker" not in query  # a directory bucket refuses it
 
 
 def test_appending_keeps_the_attributes_and_the_bytes_of_others(s3):

@@ -1,59 +1,93 @@
 """Real endpoints speak TLS, over which botocore would switch to checksum trailers."""
 
-import datetime
-import ipaddress
+import os
+import shutil
+import ssl
 
+import botocore.session
 import numpy as np
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 import tensorquay as tq
+from harness.certificates import write_certificates
 from harness.minio import minio_server
+from harness.proxy import Proxy
 from tensorquay import errors
-from tensorquay.filesystems.s3 import S3FileSystem, sessions
+from tensorquay.filesystems.s3 import S3FileSystem, failures
+from tensorquay.filesystems.s3.bodies import ResponseBody
 from tensorquay.testing.s3 import pointed_at
 
-
-def write_certificate(directory):
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name.from_rfc4514_string("CN=loopback")
-    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
-    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    certificate = builder.add_extension(address, critical=False).sign(key, hashes.SHA256())
-    pem = serialization.Encoding.PEM
-    (directory / "public.crt").write_bytes(certificate.public_bytes(pem))
-    (directory / "private.key").write_bytes(
-        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
+URI = "s3://bucket/w.safetensors"
+WEIGHTS = np.random.default_rng(0).integers(0, 1 << 32, 5_000_000, np.uint32)
 
 
-def test_tensors_cross_tls_with_plain_headers_once_the_server_is_trusted(tmp_path, monkeypatch):
-    write_certificate(tmp_path)
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    write_certificates(directory := tmp_path_factory.mktemp("certificates"))
+    with minio_server(directory) as endpoint:
+        with pointed_at(endpoint):
+            os.environ["AWS_CA_BUNDLE"] = str(directory / "ca.crt")
+            botocore.session.Session().create_client("s3").create_bucket(Bucket="bucket")
+            tq.save(URI, {"w": WEIGHTS})
+        yield endpoint, directory / "ca.crt"
+
+
+@pytest.fixture
+def link(server, tmp_path):
+    """A tunnel to the server, whose authority is trusted. `pointed_at` undoes the variable."""
+    endpoint, authority = server
+    with Proxy(endpoint) as proxy, pointed_at(proxy.url):
+        os.environ["AWS_CA_BUNDLE"] = str(shutil.copy(authority, tmp_path / "bundle.pem"))
+        yield proxy
+
+
+def test_tensors_cross_tls_with_plain_headers(link):
     sent = []
-    connect = sessions.connect
-
-    def connect_and_watch(settings):
-        client = connect(settings)
-        client.meta.events.register("before-send.s3", lambda request, **_: sent.append(request))
-        return client
-
-    monkeypatch.setattr(sessions, "connect", connect_and_watch)
-    weights = np.random.default_rng(0).integers(0, 1 << 32, 5_000_000, np.uint32)
-    with (
-        minio_server(tmp_path) as endpoint,
-        pointed_at(endpoint),
-        pytest.MonkeyPatch.context() as m,
-    ):
-        m.delenv("REQUESTS_CA_BUNDLE", raising=False)
-        with pytest.raises(errors.UnavailableError, match="AWS_CA_BUNDLE"):
-            tq.load("s3://bucket/w.safetensors")
-        m.setenv("AWS_CA_BUNDLE", str(tmp_path / "public.crt"))
-        connect(S3FileSystem()._client().settings).create_bucket(Bucket="bucket")
-        tq.save("s3://bucket/w.safetensors", {"w": weights})
-        assert np.array_equal(tq.load("s3://bucket/w.safetensors")["w"], weights)
+    library = tq.get_filesystem(URI)._client()._library()
+    library.meta.events.register("before-send.s3", lambda request, **_: sent.append(request))
+    tq.save(URI, {"w": WEIGHTS})
+    assert np.array_equal(tq.load(URI)["w"], WEIGHTS)
     parts = [request.headers for request in sent if request.method == "PUT"]
     assert len(parts) == 3
     assert all("x-amz-checksum-crc32c" in part and "x-amz-trailer" not in part for part in parts)
+
+
+def test_a_server_is_refused_until_the_bundle_has_its_authority(link, server, tmp_path):
+    write_certificates(tmp_path)
+    shutil.copy(tmp_path / "ca.crt", tmp_path / "bundle.pem")
+    with pytest.raises(errors.UnavailableError, match="AWS_CA_BUNDLE"):
+        tq.load(URI)
+    (tmp_path / "bundle.pem").write_bytes(server[1].read_bytes())
+    assert np.array_equal(tq.load(URI)["w"], WEIGHTS)
+
+
+def test_a_missing_bundle_is_named(link, tmp_path):
+    (tmp_path / "bundle.pem").unlink()
+    with pytest.raises(errors.UnavailableError, match="No such file.*bundle.pem"):
+        tq.load(URI)
+
+
+def test_the_bundle_is_parsed_once_for_all_connections(link, monkeypatch):
+    loads = []
+    load = ssl.SSLContext.load_verify_locations
+    monkeypatch.setattr(
+        ssl.SSLContext, "load_verify_locations", lambda *args: loads.append(load(*args))
+    )
+    library = S3FileSystem()._client()._library()
+    replies = [library.get_object(Bucket="bucket", Key="w.safetensors") for _ in range(3)]
+    assert (link.connections, len(loads)) == (3, 1)
+    for reply in replies:
+        reply["Body"].close()
+
+
+def test_records_bypass_the_python_of_the_socket_and_a_cut_is_retried(link, monkeypatch):
+    reply = S3FileSystem()._client()._library().get_object(Bucket="bucket", Key="w.safetensors")
+    monkeypatch.setattr(ssl.SSLSocket, "recv_into", None)
+    buffer = memoryview(bytearray(reply["ContentLength"]))
+    with ResponseBody(reply["Body"]) as body:
+        body.fill([buffer[:100_000]])
+        link.cut()
+        with pytest.raises(OSError) as caught:
+            body.fill([buffer[100_000:]])
+    assert 100_000 <= body.received < len(buffer)
+    assert failures.diagnose(caught.value).remedy is failures.Remedy.RETRY

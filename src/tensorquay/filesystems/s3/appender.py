@@ -9,9 +9,12 @@ from tensorquay.filesystems.records import WriteOptions
 from tensorquay.filesystems.s3 import lookup
 from tensorquay.filesystems.s3.client import Client
 from tensorquay.filesystems.s3.locations import Location
+from tensorquay.filesystems.s3.parts import DEFAULT_PART_SIZE
 from tensorquay.filesystems.s3.reader import Reader
 from tensorquay.filesystems.s3.uploads import CREATE_ONLY
 from tensorquay.filesystems.s3.writer import Writer
+
+_REWRITES = 10  # each loss is another writer's win, so this many may append at once
 
 
 class Appender(WritableFile):
@@ -29,7 +32,7 @@ class Appender(WritableFile):
     def _flush(self) -> None:
         if not self._unflushed:
             return
-        for _ in range(self._client.settings.retry.attempts):
+        for _ in range(_REWRITES):
             if self._rewrite():
                 self._unflushed = bytearray()
                 return
@@ -44,7 +47,7 @@ class Appender(WritableFile):
         writer = Writer(client, location, options, {"IfMatch": etag} if old else CREATE_ONLY, old)
         try:
             with writer:
-                copy_bytes(Reader(client, location, size, etag), writer, client.settings.part_size)
+                copy_bytes(Reader(client, location, size, etag), writer, DEFAULT_PART_SIZE)
                 writer.lend([memoryview(self._unflushed)])
         except (errors.AbortedError, errors.AlreadyExistsError) as cause:
             if writer.in_doubt:

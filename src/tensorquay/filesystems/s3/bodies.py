@@ -10,6 +10,7 @@ from typing import Any
 
 from tensorquay import metrics
 from tensorquay.checksums import CRC32C
+from tensorquay.filesystems.s3 import tls
 
 _SEND_STEP = 256 << 10  # each must go out within the connect timeout, even on a slow link
 _RECEIVE_STEP = 1 << 20  # a stall loses the step that it interrupts
@@ -80,6 +81,7 @@ class ResponseBody:
         self._wrapper: Any = getattr(stream, "_raw_stream", None)
         response = getattr(self._wrapper, "_fp", None)
         self._response = response if isinstance(response, http.client.HTTPResponse) else None
+        tls.read_directly(self._response)
 
     def fill(self, buffers: Sequence[memoryview]) -> None:
         """Fills `buffers`, or raises. Either way, `received` counts the bytes that are in place."""

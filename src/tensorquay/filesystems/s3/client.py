@@ -15,6 +15,7 @@ from tensorquay import errors, metrics
 from tensorquay.filesystems.s3 import failures, sessions
 from tensorquay.filesystems.s3.failures import Remedy
 from tensorquay.filesystems.s3.locations import Location
+from tensorquay.filesystems.s3.retries import RetryPolicy, backoff
 from tensorquay.filesystems.s3.settings import Settings
 
 Reply = dict[str, Any]
@@ -41,6 +42,9 @@ class Client:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.environment = sessions.environment()
+        # Where the settings leave these open, connecting fills them in from boto3's.
+        self.checksums = settings.checksums is not False
+        self._retry = settings.retry or RetryPolicy()
         self._connected: tuple[int, Any] | None = None
         self._has_answered = False
 
@@ -72,7 +76,6 @@ class Client:
 
         `send` makes one request. A `tensorquay.errors` error from `attempt` is final.
         """
-        policy = self.settings.retry
         cancelled = cancelled or threading.Event()
         give_up_at = float("inf")
         renewals = 0
@@ -95,8 +98,9 @@ class Client:
                     self._forget(library)
                 renewals += failure.remedy is Remedy.RENEW
                 self._has_answered |= failure.remedy is Remedy.RETRY
+                policy = self._retry
                 give_up_at = min(give_up_at, time.monotonic() + policy.deadline)
-                delay = policy.delay(count)
+                delay = backoff(policy, count)
                 if (
                     failure.remedy is Remedy.NONE
                     or count >= policy.attempts
@@ -123,8 +127,15 @@ class Client:
         return connected[1]
 
     def _connect(self) -> Any:
+        settings = self.settings
         try:
-            return sessions.connect(self.settings)
+            session = sessions.open_session(settings)
+            if settings.checksums is None:
+                self.checksums = sessions.allows_checksums(session)
+            attempts = session.get_config_variable("max_attempts")
+            if settings.retry is None and attempts is not None:
+                self._retry = RetryPolicy(attempts=attempts)
+            return sessions.connect(session, settings)
         except ValueError as cause:
             raise errors.InvalidArgumentError(f"cannot set up an S3 client: {cause}") from cause
 

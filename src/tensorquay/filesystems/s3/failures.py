@@ -32,7 +32,17 @@ CONFLICT = "ConditionalRequestConflict"
 
 _CREDENTIALS_CURE = (
     "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE; "
-    "for a public bucket, register S3FileSystem(anonymous=True)"
+    "for a public bucket, set AWS_NO_SIGN_REQUEST=true"
+)
+# By name, since not every supported botocore has them all.
+_NO_IDENTITY = (
+    "CredentialRetrievalError",
+    "LoginError",
+    "PartialCredentialsError",
+    "ProfileNotFound",
+    "RefreshWithMFAUnsupportedError",
+    "SSOError",
+    "TokenRetrievalError",
 )
 _CURES = {
     "AuthorizationHeaderMalformed": "check the region",
@@ -117,14 +127,9 @@ def diagnose(cause: Exception) -> Failure | None:
         return failure
     if isinstance(cause, boto.NoCredentialsError):
         return Failure(errors.UnauthenticatedError, f"no credentials found; {_CREDENTIALS_CURE}")
-    if isinstance(
-        cause,
-        boto.PartialCredentialsError
-        | boto.CredentialRetrievalError
-        | boto.ProfileNotFound
-        | boto.SSOError
-        | boto.TokenRetrievalError,
-    ) or (isinstance(cause, RuntimeError) and "credentials" in text.lower()):
+    if isinstance(cause, tuple(getattr(boto, name, ()) for name in _NO_IDENTITY)) or (
+        isinstance(cause, RuntimeError) and "credentials" in text.lower()
+    ):
         return Failure(errors.UnauthenticatedError, text)
     if isinstance(cause, boto.SSLError) and "CERTIFICATE_VERIFY_FAILED" in str(cause):
         return Failure(errors.UnavailableError, f"{text}; AWS_CA_BUNDLE names a private authority")

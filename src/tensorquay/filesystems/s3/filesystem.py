@@ -29,13 +29,11 @@ from tensorquay.filesystems.s3.copying import copy_object
 from tensorquay.filesystems.s3.locations import Location
 from tensorquay.filesystems.s3.reader import open_reader
 from tensorquay.filesystems.s3.retries import RetryPolicy
-from tensorquay.filesystems.s3.settings import Settings
+from tensorquay.filesystems.s3.settings import Settings, default_concurrency
 from tensorquay.filesystems.s3.uploads import CREATE_ONLY, Upload, abort_upload
 from tensorquay.filesystems.s3.writer import Writer
 from tensorquay.text import parse_size
 from tensorquay.threads import parallel_map
-
-_DEFAULT_RETRY = RetryPolicy()
 
 
 class S3FileSystem(FileSystem):
@@ -55,27 +53,34 @@ class S3FileSystem(FileSystem):
         access_key_id: str | None = None,
         secret_access_key: str | None = None,
         session_token: str | None = None,
-        anonymous: bool = False,
+        anonymous: bool | None = None,
         encryption: str | None = None,
         kms_key_id: str | None = None,
         storage_class: str | None = None,
-        checksums: bool = True,
-        concurrency: int = 32,
-        part_size: int | str = 8 << 20,
+        checksums: bool | None = None,
+        concurrency: int | None = None,
+        part_size: int | str | None = None,
         connect_timeout: float = 15.0,
         read_timeout: float = 30.0,
-        retry: RetryPolicy = _DEFAULT_RETRY,
+        retry: RetryPolicy | None = None,
     ) -> None:
         """Nothing is looked up or connected until the first operation.
 
         Args:
+            anonymous: Send unsigned requests. ``AWS_NO_SIGN_REQUEST=true`` does the same.
             encryption: "AES256" (SSE-S3), "aws:kms" or "aws:kms:dsse". `kms_key_id` implies KMS.
-            checksums: Send a CRC32C with each upload, for the store to check.
+            checksums: Send a CRC32C with each upload, for the store to check. It is on, unless
+                boto3's ``request_checksum_calculation`` is "when_required".
             concurrency: Requests in flight for one bulk read or copy. An upload has half as many.
-            part_size: The smallest part of an upload, and the most that one PUT carries.
+                By default two for each core, from 32 to 128.
+            part_size: The smallest part of an upload, and the most that one PUT carries. By
+                default 8 MiB, and up to 24 MiB for a large file of known size.
             connect_timeout: Seconds to wait for a connection, or for it to take more bytes.
             read_timeout: Seconds to wait for the next bytes of a reply.
+            retry: By default `RetryPolicy`'s own limits, with boto3's ``max_attempts`` if set.
         """
+        if concurrency is None:
+            concurrency = default_concurrency()
         self._last_client = Client(
             Settings(
                 endpoint_url=endpoint_url,
@@ -90,7 +95,7 @@ class S3FileSystem(FileSystem):
                 storage_class=storage_class,
                 checksums=checksums,
                 concurrency=concurrency,
-                part_size=parse_size(part_size, "part_size"),
+                part_size=None if part_size is None else parse_size(part_size, "part_size"),
                 connect_timeout=connect_timeout,
                 read_timeout=read_timeout,
                 retry=retry,

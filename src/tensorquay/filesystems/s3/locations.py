@@ -44,6 +44,11 @@ class Location:
         return not self.key or self.key.endswith("/")
 
     @property
+    def in_directory_bucket(self) -> bool:
+        """Whether this is S3 Express, which lists in no order, and only whole directories."""
+        return self.bucket.endswith(("--x-s3", "--xa-s3"))
+
+    @property
     def prefix(self) -> str:
         """What the keys under this directory start with, which is also its marker's key."""
         return self.key if self.names_directory else self.key + "/"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Any
 
@@ -56,12 +56,12 @@ def pages(
             return
         token = page.get("NextContinuationToken")
         if not token or token == parameters.get("ContinuationToken"):
-            raise endless(action, location)
+            raise endless(action, location.uri)
         parameters["ContinuationToken"] = token
 
 
 def objects(client: Client, location: Location, action: str, **parameters: Any) -> Iterator[Reply]:
-    """Every object under a directory, markers included, in the order of their keys."""
+    """Every object under a directory, markers included."""
     for page in pages(client, location, action, location.prefix, **parameters):
         yield from page.get("Contents", ())
 
@@ -102,22 +102,27 @@ def children(client: Client, location: Location, start: str) -> Iterator[Entry]:
     """`FileSystem.list_dir`."""
     found = not location.key
     skip = len(location.prefix)
-    for page in pages(client, location, "list", location.prefix + start, Delimiter="/"):
+    asked = "" if location.in_directory_bucket else start
+    for page in pages(client, location, "list", location.prefix + asked, Delimiter="/"):
         keys = {item["Prefix"]: DIRECTORY for item in page.get("CommonPrefixes", ())}
         keys.update((item["Key"], _describe(item)) for item in page.get("Contents", ()))
         for key, stat in keys.items():
             found = True
             # The directory's own marker has no name, nor has the level that "d//x" implies.
-            if (name := key[skip:].removesuffix("/")) and "/" not in name:
+            name = key[skip:].removesuffix("/")
+            if name and "/" not in name and name.startswith(start):
                 yield Entry(name, stat)
-    if not found and not (start and is_directory(client, location, "list")):
+    if not found and not (asked and is_directory(client, location, "list")):
         raise no_directory(client, location, "list")
 
 
 def descendants(client: Client, location: Location) -> Iterator[Entry]:
     """`FileSystem.list_tree`, from one flat listing."""
     found = not location.key
-    for item in objects(client, location, "list"):
+    items: Iterable[Reply] = objects(client, location, "list")
+    if location.in_directory_bucket:  # a directory must come before its content
+        items = sorted(items, key=lambda item: item["Key"])
+    for item in items:
         found = True
         if name := item["Key"][len(location.prefix) :].removesuffix("/"):
             yield Entry(name, _describe(item))
@@ -127,9 +132,16 @@ def descendants(client: Client, location: Location) -> Iterator[Entry]:
 
 def buckets(client: Client, uri: str, start: str) -> Iterator[Entry]:
     """The children of the bare scheme."""
-    reply = client.run("ListBuckets", "list", uri, lambda send: send())
-    names = [bucket["Name"] for bucket in reply.get("Buckets", ())]
-    return (Entry(name, DIRECTORY) for name in names if name.startswith(start))
+    parameters: dict[str, Any] = {"MaxBuckets": 1000}  # a large account refuses to list all at once
+    while True:
+        page = client.run("ListBuckets", "list", uri, lambda send: send(**parameters))
+        names = [bucket["Name"] for bucket in page.get("Buckets", ())]
+        yield from (Entry(name, DIRECTORY) for name in names if name.startswith(start))
+        if not (token := page.get("ContinuationToken")):
+            return
+        if token == parameters.get("ContinuationToken"):
+            raise endless("list", uri)
+        parameters["ContinuationToken"] = token
 
 
 def _describe(item: Reply) -> FileStat:
@@ -138,7 +150,7 @@ def _describe(item: Reply) -> FileStat:
     return FileStat(item["Size"], nanoseconds(item.get("LastModified")))
 
 
-def endless(action: str, location: Location) -> errors.Error:
+def endless(action: str, uri: str) -> errors.Error:
     return errors.UnknownError(
-        f"cannot {action} {location.uri}: the store says there is more, but not where it goes on"
+        f"cannot {action} {uri}: the store says there is more, but not where it goes on"
     )

@@ -30,7 +30,8 @@ class RetryPolicy:
                 f"{self} needs at least one attempt, and times that are not negative"
             )
 
-    def delay(self, failures: int) -> float:
-        """Seconds to wait once a request has failed that many times."""
-        ceiling = min(self.initial_delay * 2.0 ** min(failures - 1, 64), self.max_delay)
-        return _jitter.uniform(ceiling / 2, ceiling)
+
+def backoff(policy: RetryPolicy, failures: int) -> float:
+    """Seconds to wait once a request has failed that many times."""
+    ceiling = min(policy.initial_delay * 2.0 ** min(failures - 1, 64), policy.max_delay)
+    return _jitter.uniform(ceiling / 2, ceiling)

@@ -13,6 +13,7 @@ import os
 from typing import Any
 
 from tensorquay import metrics
+from tensorquay.filesystems.s3 import tls
 from tensorquay.filesystems.s3.bodies import RequestBody
 from tensorquay.filesystems.s3.settings import Settings
 
@@ -22,15 +23,27 @@ def environment() -> tuple[tuple[str, str | None], ...]:
     return tuple((name, os.environ.get(name)) for name in os.environ if name.startswith("AWS_"))
 
 
-def connect(settings: Settings) -> Any:
-    """A botocore client that sends each request once."""
-    import botocore.config
+def open_session(settings: Settings) -> Any:
+    """botocore's view of the variables and the configuration files, as they are now."""
     import botocore.session
 
     session = botocore.session.Session(profile=settings.profile)
     session.register_component("data_loader", _loader(session.get_config_variable("data_path")))
+    return session
+
+
+def allows_checksums(session: Any) -> bool:
+    """False where the user has told the AWS tools that the store refuses checksums."""
+    setting: str = session.get_config_variable("request_checksum_calculation")
+    return setting.lower() != "when_required"
+
+
+def connect(session: Any, settings: Settings) -> Any:
+    """A botocore client that sends each request once."""
+    import botocore.config
+
     config = botocore.config.Config(
-        signature_version=botocore.UNSIGNED if settings.anonymous else None,
+        signature_version=botocore.UNSIGNED if _is_anonymous(settings) else None,
         retries={"mode": "standard", "total_max_attempts": 1},
         connect_timeout=settings.connect_timeout,
         read_timeout=settings.read_timeout,
@@ -39,8 +52,8 @@ def connect(settings: Settings) -> Any:
         # The library's own checksums travel as trailers, which some stores keep as content.
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
-        # SHA-256 of the payload would be the slowest step of an upload.
-        s3={"payload_signing_enabled": False},
+        # SHA-256 of the payload would be the slowest step of an upload, so it must be asked for.
+        s3={"payload_signing_enabled": False, **(session.get_config_variable("s3") or {})},
         user_agent_extra="tensorquay",
     )
     client = session.create_client(
@@ -57,7 +70,15 @@ def connect(settings: Settings) -> Any:
     for operation in ("CompleteMultipartUpload", "CopyObject", "UploadPartCopy"):
         client.meta.events.register(f"after-call.s3.{operation}", _require_result)
     client.meta.events.register("before-send.s3", _count)
+    tls.load_authorities_once(client)
     return client
+
+
+def _is_anonymous(settings: Settings) -> bool:
+    if settings.anonymous is not None or settings.access_key_id or settings.profile:
+        return bool(settings.anonymous)
+    # boto3 has no variable for this. The name and the values are GDAL's.
+    return os.environ.get("AWS_NO_SIGN_REQUEST", "").lower() in ("1", "on", "true", "yes")
 
 
 @functools.cache

@@ -8,8 +8,18 @@ from tensorquay import errors
 from tensorquay.filesystems.s3.parts import MAX_PART_SIZE, MIN_PART_SIZE
 from tensorquay.filesystems.s3.retries import RetryPolicy
 from tensorquay.text import format_size
+from tensorquay.threads import cpu_count
 
 _ENCRYPTIONS = ("AES256", "aws:kms", "aws:kms:dsse")
+
+
+def default_concurrency() -> int:
+    """Amazon gives a connection under 100 MB/s, and a machine about 1.5 Gbit/s for each core.
+
+    Fewer than 32 would slow jobs of many small requests. 128 come close to 100 Gbit/s, which is
+    more than one interpreter can take in.
+    """
+    return min(max(2 * cpu_count(), 32), 128)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,16 +32,16 @@ class Settings:
     access_key_id: str | None
     secret_access_key: str | None = field(repr=False)
     session_token: str | None = field(repr=False)
-    anonymous: bool
+    anonymous: bool | None
     encryption: str | None
     kms_key_id: str | None
     storage_class: str | None
-    checksums: bool
+    checksums: bool | None
     concurrency: int
-    part_size: int
+    part_size: int | None
     connect_timeout: float
     read_timeout: float
-    retry: RetryPolicy
+    retry: RetryPolicy | None
 
     def __post_init__(self) -> None:
         if problem := self._problem():
@@ -52,11 +62,12 @@ class Settings:
             return "kms_key_id needs a KMS encryption, not AES256"
         if not isinstance(self.concurrency, int) or self.concurrency < 1:
             return f"concurrency must be a positive integer, not {self.concurrency!r}"
-        if not MIN_PART_SIZE <= self.part_size <= MAX_PART_SIZE:
+        if self.part_size is not None and not MIN_PART_SIZE <= self.part_size <= MAX_PART_SIZE:
             return f"part_size must be from 5 MiB to 5 GiB, not {format_size(self.part_size)}"
-        if not (self.connect_timeout > 0 and self.read_timeout > 0):
-            return "timeouts must be positive"
-        if not isinstance(self.retry, RetryPolicy):
+        for timeout in (self.connect_timeout, self.read_timeout):
+            if not (isinstance(timeout, int | float) and timeout > 0):
+                return f"a timeout must be a positive number of seconds, not {timeout!r}"
+        if not isinstance(self.retry, RetryPolicy | None):
             return f"retry must be a RetryPolicy, not {self.retry!r}"
         return None
 

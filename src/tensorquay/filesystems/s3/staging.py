@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from urllib.parse import unquote_plus
 
 from tensorquay.filesystems.records import StagedWrite
 from tensorquay.filesystems.s3 import lookup
@@ -38,11 +39,17 @@ def _list(client: Client, directory: Location, prefix: str) -> tuple[list[Reply]
     uploads: list[Reply] = []
     markers: dict[str, str] = {}
     while True:
-        page = client.call("ListMultipartUploads", _ACTION, directory, Prefix=prefix, **markers)
-        uploads += page.get("Uploads", ())
+        page = client.call(
+            "ListMultipartUploads", _ACTION, directory, Prefix=prefix, EncodingType="url", **markers
+        )
+        # XML cannot carry every key, and botocore decodes only the listings of objects.
+        decode: Callable[[str], str] = unquote_plus if page.get("EncodingType") == "url" else str
+        uploads += ({**item, "Key": decode(item["Key"])} for item in page.get("Uploads", ()))
         if not page.get("IsTruncated"):
             return uploads, page["ResponseMetadata"]["HTTPHeaders"].get("server") == "AmazonS3"
         previous = markers
-        markers = {name: page.get(f"Next{name}", "") for name in ("KeyMarker", "UploadIdMarker")}
+        markers = {"KeyMarker": decode(page.get("NextKeyMarker", ""))}
+        if upload_id := page.get("NextUploadIdMarker"):  # a directory bucket has none
+            markers["UploadIdMarker"] = upload_id
         if markers == previous or not any(markers.values()):
-            raise lookup.endless(_ACTION, directory)
+            raise lookup.endless(_ACTION, directory.uri)

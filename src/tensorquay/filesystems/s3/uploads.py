@@ -32,10 +32,6 @@ _INHERITED = (
 )
 
 
-class ConflictError(errors.AbortedError):
-    """The store gave up on a multipart upload that raced another write. A new one may succeed."""
-
-
 class Upload:
     """One try at creating an object. Parts may be sent from any number of threads."""
 
@@ -57,7 +53,7 @@ class Upload:
         self._client = client
         self._location = location
         self._condition = dict(condition or {})
-        self._checksums = checksums and client.settings.checksums
+        self._checksums = checksums and client.checksums
         self._token = os.urandom(16).hex()
         self._attributes = {
             **{name: like[name] for name in _INHERITED if like.get(name)},
@@ -144,7 +140,7 @@ class Upload:
                 code = service_code(cause)
                 self.in_doubt |= code not in _REFUSALS
                 if code == CONFLICT and self._id:  # repeating the request cannot help
-                    raise ConflictError(
+                    raise errors.WriteConflictError(
                         f"cannot write {location.uri}: another write to it got in the way "
                         f"({CONFLICT}); write it again"
                     ) from cause

@@ -12,7 +12,7 @@ from tensorquay.filesystems.s3 import parts
 from tensorquay.filesystems.s3.client import Client, Reply
 from tensorquay.filesystems.s3.locations import Location
 from tensorquay.filesystems.s3.senders import Sender
-from tensorquay.filesystems.s3.uploads import ConflictError, Upload
+from tensorquay.filesystems.s3.uploads import Upload
 from tensorquay.text import format_size
 
 _MEMORY = 2 << 30  # for parts, unless the caller says; it only binds once they are very large
@@ -39,7 +39,9 @@ class Writer(WritableFile):
         self._memory = _MEMORY if options.memory is None else options.memory
         self._new_upload = functools.partial(Upload, client, location, condition, like=like)
         self._begin()
-        preferred = settings.part_size
+        preferred = settings.part_size or parts.even_part_size(
+            options.size, settings.parts_in_flight
+        )
         if options.memory is not None:  # smaller parts keep more connections busy
             preferred = min(
                 preferred, max(parts.MIN_PART_SIZE, self._memory // settings.parts_in_flight)
@@ -59,7 +61,7 @@ class Writer(WritableFile):
         # To restart after a conflict, keep the parts, while they are no more than may be in flight.
         self._kept: dict[int, list[memoryview]] = {}
         self._room_to_keep = min(settings.parts_in_flight * preferred, self._memory)
-        self._restartable = bool(condition)
+        self._restartable = options.exclusive
         super().__init__(location.uri, options)
         self._lend([self._head])
 
@@ -142,7 +144,7 @@ class Writer(WritableFile):
             try:
                 self._upload.complete()
                 return
-            except ConflictError:
+            except errors.WriteConflictError:
                 if not self._kept or restarts == _RESTARTS:
                     raise
             self._upload.abort()
