@@ -1,65 +1,76 @@
-"""Saving and loading safetensors on local disk, with a warm page cache."""
+"""Saving and loading safetensors on local disk, with a warm and a cold page cache."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
+import safetensors.numpy
+import safetensors.torch
+import torch
 
 import tensorquay as tq
-from benchmarks.measuring import Comparison, peak_growth, race
+from benchmarks.limits import raw_read, raw_write
+from benchmarks.measuring import evict, peak_growth, race
 from benchmarks.models import gpt2
-from tensorquay.threads import cpu_count
+from benchmarks.results import Result
 
 
 def run(scratch):
-    model = gpt2()
-    size = sum(array.nbytes for array in model.values())
-    yield from loads(scratch, "GPT-2", model, at_least=1.7, limit=True)
-    yield from saves(scratch, "GPT-2", model, at_least=0.8, limit=True)
-    del model
-    path = scratch / "ours.safetensors"
-    for job, prepare, target in (("load", loading, 1.05), ("save", saving, 0.05)):
-        peak = peak_growth(prepare, path) / 1e6
-        yield Comparison(
-            f"GPT-2 {job}, peak memory", peak, "tensor bytes", size / 1e6, "MB", at_most=target
-        )
-    rng = np.random.default_rng(0)
-    small = {f"layer.{n}.weight": rng.random(1024, np.float32) for n in range(10_000)}
-    yield from loads(scratch, "10,000 small tensors", small, at_least=1)
-    yield from saves(scratch, "10,000 small tensors", small, at_least=1)
-
-
-def loads(scratch, what, model, at_least, limit=False):
-    import safetensors.numpy
-    import safetensors.torch
-
     ours, theirs = scratch / "ours.safetensors", scratch / "theirs.safetensors"
+    model = gpt2()
+    size = write_both(model, ours, theirs)
+    loads = {"ours": partial(tq.load, ours), "safetensors": peer_loads(theirs)}
+    unchecked = partial(tq.load, ours, verify=False)
+    times = race({**loads, "unchecked": unchecked, "raw read": raw_read(ours)}, memory=3 * size)
+    yield row("Load GPT-2", times, faster=1.7, within=1.15, headline="Load from disk")
+    yield row("Load GPT-2, verify=False", {**times, "ours": times["unchecked"]})
+    times = race(
+        {**loads, "raw read": raw_read(ours, cold=True)},
+        before=partial(evict, ours, theirs),
+        memory=3 * size,
+    )
+    yield row("Load GPT-2, cold cache", times, headline="Load from disk, cold cache")
+    times = saves(scratch, model, size, durable=False)
+    yield row("Save GPT-2, no fsync", times, faster=0.8, headline="Save to disk, no fsync")
+    yield row("Save GPT-2, durable", saves(scratch, model, size, durable=True))
+    for job, prepare, within in (("Load", loading, 1.05), ("Save", saving, 0.05)):
+        peak, limit = peak_growth(prepare, ours) / 1e6, {"tensor bytes": size / 1e6}
+        yield Result(f"{job} GPT-2: peak memory", peak, limit=limit, unit="MB", within=within)
+
+    rng = np.random.default_rng(0)
+    model = {f"layer.{n}.weight": rng.random(1024, np.float32) for n in range(10_000)}
+    size = write_both(model, ours, theirs)
+    times = race({**loads, "raw read": raw_read(ours)}, memory=6 * size)
+    job = "Load 10,000 small tensors"
+    yield row(job, times, faster=1, headline=job)
+    times = saves(scratch, model, size, durable=False)
+    yield row("Save 10,000 small tensors, no fsync", times, faster=1)
+
+
+def write_both(model, ours, theirs):
     tq.save(ours, model)
     safetensors.numpy.save_file(model, theirs)
     os.sync()
-    peers = {
-        "safetensors, NumPy": lambda: safetensors.numpy.load_file(theirs),
-        "safetensors, NumPy, pread": lambda: safetensors.numpy.load_file(theirs, backend="pread"),
-        "safetensors, torch, pread": lambda: safetensors.torch.load_file(theirs, backend="pread"),
-        "safetensors, torch, cloned": lambda: {
-            name: tensor.clone() for name, tensor in safetensors.torch.load_file(theirs).items()
-        },
-    }
-    raw = {"raw": lambda: raw_read(ours)} if limit else {}
-    times = race({"ours": lambda: tq.load(ours), **peers, **raw})
-    best = min(peers, key=times.get)
-    yield Comparison(f"{what} load", times["ours"], best, times[best], at_least=at_least)
-    if limit:
-        yield Comparison(
-            f"{what} load", times["ours"], "raw parallel read", times["raw"], at_most=1.15
-        )
+    return sum(array.nbytes for array in model.values())
 
 
-def saves(scratch, what, model, at_least, limit=False):
-    import safetensors.numpy
-    import safetensors.torch
-    import torch
+def row(job, times, **targets):
+    limit = {name: time for name, time in times.items() if name.startswith("raw")}
+    peers = {name: time for name, time in times.items() if name.startswith("safetensors")}
+    return Result(job, times["ours"], peers, limit, **targets)
 
+
+def peer_loads(path):
+    """Each of its ways to get arrays that own their memory."""
+    return [
+        partial(safetensors.numpy.load_file, path),
+        partial(safetensors.numpy.load_file, path, backend="pread"),
+        partial(safetensors.torch.load_file, path, backend="pread"),
+        lambda: {name: x.clone() for name, x in safetensors.torch.load_file(path).items()},
+    ]
+
+
+def saves(scratch, model, size, durable):
     path = scratch / "saved.safetensors"
     tensors = {name: torch.from_numpy(array) for name, array in model.items()}
 
@@ -67,46 +78,29 @@ def saves(scratch, what, model, at_least, limit=False):
         path.unlink(missing_ok=True)
         os.sync()
 
-    peers = {
-        "safetensors, NumPy": lambda: safetensors.numpy.save_file(model, path),
-        "safetensors, torch": lambda: safetensors.torch.save_file(tensors, path),
+    def peer(save_file, state):
+        save_file(state, path)
+        if durable:
+            with open(path, "rb") as file:
+                os.fsync(file.fileno())
+
+    fsync = " + fsync" * durable
+    contenders = {
+        "ours": partial(tq.save, path, model, durable=durable),
+        f"safetensors{fsync}": [
+            partial(peer, safetensors.numpy.save_file, model),
+            partial(peer, safetensors.torch.save_file, tensors),
+        ],
+        f"raw write{fsync}": raw_write(path, size, durable=durable),
     }
-    times = race({"ours": lambda: tq.save(path, model, durable=False), **peers}, before=clear)
-    best = min(peers, key=times.get)
-    yield Comparison(
-        f"{what} save, not durable", times["ours"], best, times[best], at_least=at_least
-    )
-    if limit:
-        contenders = {"ours": lambda: tq.save(path, model), "raw": lambda: raw_write(path, model)}
-        times = race(contenders, before=clear)
-        yield Comparison(f"{what} save, durable", times["ours"], "write and fsync", times["raw"])
+    times = race(contenders, before=clear, memory=3 * size)
     clear()
-
-
-def raw_read(path, step=8 << 20):
-    """The limit: the file into one fresh array, a thread a core, with nothing parsed or checked."""
-    padded = np.empty(path.stat().st_size + 4096, np.uint8)
-    skip = -padded.ctypes.data % 4096  # some CPUs copy slowly to just past a page boundary
-    data = padded[skip : skip - 4096]
-    with open(path, "rb") as file, ThreadPoolExecutor(cpu_count()) as pool:
-        read = lambda at: os.preadv(file.fileno(), [data[at : at + step]], at)  # noqa: E731
-        assert sum(pool.map(read, range(0, len(data), step))) == len(data)
-    return data
-
-
-def raw_write(path, model):
-    with open(path, "wb") as file:
-        for array in model.values():
-            file.write(array)
-        file.flush()
-        os.fsync(file.fileno())
+    return times
 
 
 def loading(path):
-    load = tq.load
-    return lambda: load(path)
+    return partial(tq.load, path)
 
 
 def saving(path):
-    save, model = tq.save, tq.load(path)
-    return lambda: save(path, model)
+    return partial(tq.save, path, tq.load(path))

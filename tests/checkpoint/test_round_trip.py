@@ -16,7 +16,7 @@ import safetensors.numpy
 
 import tensorquay as tq
 from harness.tensors import assert_same, flip, names_in, random_array, read_bytes
-from tensorquay.formats.planner import memory
+from tensorquay import buffers
 from tensorquay.formats.safetensors.header import DTYPE_NAMES, PACKED_BITS
 
 STATE = {
@@ -149,7 +149,7 @@ def test_neither_saving_nor_loading_makes_a_second_copy(tmp_path, monkeypatch):
     try:
         tq.save(tmp_path / "m.safetensors", state, durable=False)
         assert tracemalloc.get_traced_memory()[1] < 13 << 20  # a few blocks of the transpose
-        monkeypatch.setattr(memory, "_MAX_MAPPINGS", 0)  # tracemalloc does not see mappings
+        monkeypatch.setattr(buffers, "_MAX_MAPPINGS", 0)  # tracemalloc does not see mappings
         tq.load(tmp_path / "m.safetensors")
         assert 48 << 20 < tracemalloc.get_traced_memory()[1] < 1.02 * (48 << 20)
     finally:
@@ -268,3 +268,11 @@ def test_a_missing_checkpoint_is_file_not_found(root):
     for name in ("nothing", "nothing.safetensors", ""):
         with pytest.raises(FileNotFoundError, match=root):
             tq.load(f"{root}/{name}")
+
+
+def test_verify_counts_a_tie_as_often_as_it_is_stored(tmp_path):
+    tied = {"a": STATE["weight"], "b": STATE["weight"]}
+    for state, copies in ((tied, 2), ({"model": tied}, 1)):
+        tq.save(tmp_path / "m.safetensors", state)
+        result = tq.verify(tmp_path / "m.safetensors")
+        assert (len(result.verified), result.nbytes) == (2, copies * STATE["weight"].nbytes)

@@ -151,3 +151,11 @@ def test_a_region_outside_the_tensor_is_refused():
     tensor, _ = tensor_of(random_array([4]))
     with pytest.raises(tq.errors.InvalidArgumentError, match="not a region of 'w'"):
         Planner().read_array(tensor, (range(2, 5),))
+
+
+def test_remote_requests_are_equal_and_fill_whole_rounds():
+    array = np.zeros(70 << 20, np.uint8)
+    tensor, file = tensor_of(array, chunk=1 << 20, remote=True, concurrency=4, request_size=8 << 20)
+    Planner().read_array(tensor)
+    lengths = [length for _, length in sorted(file.reads)]
+    assert len(lengths) == 8 and len(set(lengths[:-1])) == 1

@@ -19,7 +19,7 @@ class Verification:
     unverified: tuple[str, ...]
     """The tensors that were readable, but have no checksum to compare with."""
     nbytes: int
-    """The size of them all."""
+    """The size of them all. Data that is stored once for several names counts once."""
 
 
 def verify(uri: uris.UriLike, *, progress: bool = False) -> Verification:
@@ -30,8 +30,11 @@ def verify(uri: uris.UriLike, *, progress: bool = False) -> Verification:
     """
     uri = uris.as_uri(uri)
     with open_catalog(uri) as catalog:
-        tensors = catalog.select(catalog.names)
-        total = sum(tensor.nbytes for tensor in tensors)
+        tensors = [*catalog.select(catalog.names), *catalog.unnamed()]
+        pieces = {tensor.name: tensor.pieces for tensor in tensors}
+        # A tie may have a copy of its own, which is then read too.
+        shared = {name for name, first in catalog.ties.items() if pieces[name] == pieces[first]}
+        total = sum(tensor.nbytes for tensor in tensors if tensor.name not in shared)
         with progress_bar(f"Verifying {uris.basename(uri)}", total, show=progress) as advance:
             planner = Planner(advance=advance)
             planner.scan(tensors)

@@ -134,6 +134,10 @@ class Catalog:
         self._require(names)
         return [self._tensors[name] for name in names]
 
+    def unnamed(self) -> list[StoredTensor]:
+        """Data that belongs to no name, as a sparse tensor's does. It can only be verified."""
+        return []
+
     def close(self) -> None:
         for source in self._sources:
             source.file.close()

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorquay import errors, metrics
-from tensorquay.formats.description import Extent, Source, StoredTensor
+from tensorquay.formats.description import StoredTensor
 from tensorquay.formats.dtypes import Array
-from tensorquay.formats.planner.memory import allocate, allocate_to_keep
-from tensorquay.formats.planner.pools import find_runs, new_pool
+from tensorquay.formats.planner.memory import allocate, plots
+from tensorquay.formats.planner.pools import find_runs
 from tensorquay.formats.planner.regions import Delivery, Read, Region, Span, add_spans
-from tensorquay.formats.planner.requests import Request, plan_requests
-from tensorquay.formats.planner.verification import Verifier, check_whole
+from tensorquay.formats.planner.requests import Request, plan_jobs, plan_requests
+from tensorquay.formats.planner.verification import Verifier, check_run
 from tensorquay.progress import Advance, no_progress
 from tensorquay.text import quote
 from tensorquay.threads import parallel_map
@@ -65,24 +65,40 @@ class Planner:
         Many small neighbours may share an allocation of up to 2 MiB.
         """
         runs, others = find_runs(tensors)
-        arrays = {tensor.name: allocate_to_keep(tensor) for tensor in others}
+        sizes = [0 if tensor.dtype.hasobject else tensor.nbytes for tensor in others]
+        memory = plots([*sizes, *(run.extent.length for run in runs)])
+        arrays = {
+            tensor.name: allocate(tensor)
+            if plot is None
+            else np.ndarray(tensor.shape, tensor.dtype, plot)
+            for tensor, plot in zip(others, memory, strict=False)
+        }
+        pools = [
+            np.empty(run.extent.length, np.uint8) if plot is None else plot
+            for run, plot in zip(runs, memory[len(others) :], strict=True)
+        ]
         spans = self._spans([*(Read(tensor, arrays[tensor.name]) for tensor in others), *also])
-        pools = [new_pool(run.length) for run in runs]
         for run, pool in zip(runs, pools, strict=True):
-            whole = Extent(run.extents[0].source, run.extents[0].offset, len(pool))
-            spans.append(Span(whole, 0, len(pool), run.tensors[0].name, pool))
+            spans.append(Span(run.extent, 0, len(pool), run.tensors[0].name, pool.data))
         self._run(spans)
         for run, pool in zip(runs, pools, strict=True):
-            views = run.arrays(pool)
             if self._verify:
-                check_whole(run.tensors, run.extents, views)
-            arrays.update(zip([tensor.name for tensor in run.tensors], views, strict=True))
+                check_run(run, pool)
+            arrays.update(run.arrays(pool))
         return arrays
 
     def estimate(self, reads: Iterable[Read]) -> Estimate:
         """The cost of `read(reads)`. The destinations are not touched."""
         requests = plan_requests(self._spans(reads), self._verify)
-        return Estimate(len(requests), sum(request.length for request in requests))
+        if self._verify:
+            for request in requests:
+                for span in request.spans:
+                    self._verifier.expect(span)
+        return _cost(requests)
+
+    def estimate_finish(self) -> Estimate:
+        """The cost of `finish(thorough=True)`, had the estimated reads been made."""
+        return _cost(plan_requests(self._verifier.remainder(True), True))
 
     def scan(self, tensors: Iterable[StoredTensor]) -> None:
         """Reads and checks all of `tensors` in bounded memory, keeping nothing."""
@@ -109,17 +125,10 @@ class Planner:
         return spans
 
     def _run(self, spans: Sequence[Span], share: int | None = None) -> None:
-        jobs: list[list[Request]] = []
-        streams: dict[Source, list[Request]] = {}
-        for request in plan_requests(spans, self._verify, share):
-            if request.source.sequential:
-                streams.setdefault(request.source, []).append(request)
-            else:
-                jobs.append([request])
-        jobs = [*streams.values(), *jobs]
-        workers = max((job[0].source.capabilities.concurrency for job in jobs), default=1)
+        requests = plan_requests(spans, self._verify, share)
+        workers = max((request.source.capabilities.concurrency for request in requests), default=1)
         workers = min(workers, self._workers or workers, share or workers)
-        parallel_map(lambda job: list(map(self._fetch, job)), jobs, workers)
+        parallel_map(lambda job: list(map(self._fetch, job)), plan_jobs(requests, workers), workers)
 
     def _fetch(self, request: Request) -> None:
         source, at, length, spans = request
@@ -144,6 +153,10 @@ class Planner:
             if span.deliver:
                 span.deliver(np.frombuffer(buffer, np.uint8))
         self._advance(sum(map(len, data)))
+
+
+def _cost(requests: Sequence[Request]) -> Estimate:
+    return Estimate(len(requests), sum(request.length for request in requests))
 
 
 def _scratch(length: int) -> memoryview:

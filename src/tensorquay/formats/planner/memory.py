@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import mmap
-import weakref
 
 import numpy as np
 
 from tensorquay import errors
+from tensorquay.buffers import HUGE_PAGE, huge_pages
 from tensorquay.formats.description import StoredTensor
 from tensorquay.formats.dtypes import Array
 from tensorquay.formats.planner.regions import Region
 from tensorquay.text import format_size, quote
 
-HUGE_PAGE = 2 << 20
-_MAX_MAPPINGS = 4096  # each takes up to three of the 65,530 areas that Linux allows a process
-
-_mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+SMALLEST_PLOT = 32 * mmap.PAGESIZE  # rounding up to whole pages then wastes 3% at most
+_MAPPING_SIZE = 256 << 20  # the address space, not memory, that keeping one plot can pin
 
 
 def allocate(tensor: StoredTensor, region: Region | None = None) -> Array:
@@ -31,28 +28,55 @@ def allocate(tensor: StoredTensor, region: Region | None = None) -> Array:
         ) from None
 
 
-def allocate_to_keep(tensor: StoredTensor) -> Array:
-    """As `allocate`, in huge pages if it is large. Scratch is better off in reused heap memory."""
-    size = tensor.nbytes
-    if (
-        size >= HUGE_PAGE
-        and not tensor.dtype.hasobject
-        and (memory := huge_pages(size)) is not None
-    ):
-        return np.ndarray(tensor.shape, tensor.dtype, memory)
-    return allocate(tensor)
+def plots(sizes: list[int]) -> list[Array | None]:
+    """Bytes to keep, for each size; None where ordinary memory must do.
 
-
-def huge_pages(size: int) -> Array | None:
-    """`size` bytes that start on a huge page, or None if that cannot be had.
-
-    NumPy asks for huge pages too, but without aligning, so a page's worth of each array misses out.
+    They lie side by side in huge pages, which arrays of a few megabytes could not fill alone, yet
+    each goes back to the system as soon as it is dropped. Scratch is better off on the heap.
     """
-    if hasattr(mmap, "MADV_HUGEPAGE") and len(_mappings) < _MAX_MAPPINGS:
-        with contextlib.suppress(OSError, OverflowError):
-            mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-            skip = -np.frombuffer(mapping, np.uint8).ctypes.data % HUGE_PAGE  # never touched
-            mapping.madvise(mmap.MADV_HUGEPAGE, skip, size - size % HUGE_PAGE)
-            _mappings.add(mapping)
-            return np.frombuffer(mapping, np.uint8, size, skip)
-    return None
+    result: list[Array | None] = [None] * len(sizes)
+    groups: list[list[tuple[int, int, int]]] = []
+    end = _MAPPING_SIZE
+    for index, size in enumerate(sizes):
+        if size >= SMALLEST_PLOT:
+            if end + size > _MAPPING_SIZE:
+                groups.append([])
+                end = 0
+            start, end = end, end + size + -size % mmap.PAGESIZE
+            groups[-1].append((index, start, end))
+    for group in groups:
+        index, start, total = group[-1]
+        if total >= 32 * HUGE_PAGE:  # the last may as well fill its huge page
+            group[-1] = index, start, (total := total + -total % HUGE_PAGE)
+        if total >= HUGE_PAGE and (memory := huge_pages(total)) is not None:
+            for index, start, end in group:
+                result[index] = np.asarray(_Plot(memory, start, end))[: sizes[index]]
+    return result
+
+
+class _Plot:
+    """Owns whole pages of a mapping, for the arrays that NumPy makes of it."""
+
+    _UNUSED = getattr(mmap, "MADV_DONTNEED", 0)
+
+    def __init__(self, memory: memoryview, start: int, end: int) -> None:
+        assert isinstance(memory.obj, mmap.mmap)
+        self._mapping = memory.obj
+        address = _address(memory) + start
+        self._pages = address - _address(self._mapping), end - start
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "typestr": "|u1",
+            "shape": (end - start,),
+        }
+
+    def __del__(self) -> None:
+        try:  # noqa: SIM105 (contextlib may be gone at exit)
+            self._mapping.madvise(self._UNUSED, *self._pages)
+        except OSError:  # the pages are locked, and go with the mapping
+            pass
+
+
+def _address(buffer: memoryview | mmap.mmap) -> int:
+    return int(np.frombuffer(buffer, np.uint8).__array_interface__["data"][0])

@@ -5,74 +5,81 @@ One at a time, page faults and bookkeeping would cost several times as much as t
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from operator import itemgetter
-from typing import NamedTuple
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import repeat
+from operator import attrgetter
 
 import numpy as np
 
-from tensorquay.formats.description import Extent, Source, StoredTensor
+from tensorquay.formats.description import Extent, StoredTensor
 from tensorquay.formats.dtypes import Array
-from tensorquay.formats.planner.memory import HUGE_PAGE, huge_pages
 
-POOL_SIZE = HUGE_PAGE  # the most that keeping one small tensor can pin
+POOL_SIZE = 2 << 20  # the most that keeping one small tensor can pin
 _SMALL = 64 << 10  # for larger tensors the saving is slight
 _FEWEST = 32  # likewise for shorter runs
 
 
-class Run(NamedTuple):
+@dataclass(slots=True)
+class Run:
     """Tensors, each the whole of its extent, that follow one another with no gap."""
 
     tensors: list[StoredTensor]
     extents: list[Extent]
+    bounds: list[int]
+    """Where each begins in the run, and then where the last ends."""
 
     @property
-    def length(self) -> int:
-        return self.extents[-1].offset + self.extents[-1].length - self.extents[0].offset
+    def extent(self) -> Extent:
+        """All of the run, without checksums."""
+        return Extent(self.extents[0].source, self.extents[0].offset, self.bounds[-1])
 
-    def arrays(self, pool: memoryview) -> list[Array]:
-        """Each tensor, as a view of the run's bytes."""
-        base = self.extents[0].offset
-        memory = np.frombuffer(pool, np.uint8)
-        return [
-            np.ndarray(tensor.shape, tensor.dtype, memory, extent.offset - base)
-            for tensor, extent in zip(self.tensors, self.extents, strict=True)
-        ]
+    def parts(self, pool: Array) -> Iterator[memoryview]:
+        """Each tensor's bytes, from the run's."""
+        return map(pool.data.__getitem__, map(slice, self.bounds, self.bounds[1:]))
+
+    def arrays(self, pool: Array) -> Iterator[tuple[str, Array]]:
+        """Each tensor's name, and its view of the run's bytes."""
+        names, dtypes, shapes = (map(attrgetter(f), self.tensors) for f in StoredTensor._fields[:3])
+        return zip(names, map(np.ndarray, shapes, dtypes, repeat(pool), self.bounds), strict=True)
 
 
 def find_runs(tensors: Sequence[StoredTensor]) -> tuple[list[Run], list[StoredTensor]]:
-    """The runs that are worth a pool, and the other tensors."""
-    small: dict[Source, list[tuple[int, StoredTensor, Extent]]] = {}
-    others: list[StoredTensor] = []
-    for tensor in tensors:
-        if len(tensor.pieces) == 1:
-            extent, _, _, skip, strides, dtype, decode = tensor.pieces[0]
-            source, offset, length, crc, chunk_size, _ = extent
-            if (
-                0 < length <= _SMALL
-                and length == tensor.nbytes
-                and (strides is None and dtype is None and decode is None)
-                and not (skip or source.sequential or (crc and chunk_size < length))
-            ):
-                small.setdefault(source, []).append((offset, tensor, extent))
-                continue
-        others.append(tensor)
+    """The runs that are worth a pool, and the other tensors.
+
+    A run's tensors come in the order of their data, but runs may interleave.
+    """
     runs: list[Run] = []
-    for candidates in small.values():
-        start = end = -1
-        for offset, tensor, extent in sorted(candidates, key=itemgetter(0)):
-            aligned = not (offset - start) % tensor.dtype.itemsize
-            if offset != end or end + extent.length - start > POOL_SIZE or not aligned:
-                runs.append(run := Run([], []))
-                start = offset
-            run.tensors.append(tensor)
-            run.extents.append(extent)
-            end = offset + extent.length
+    others: list[StoredTensor] = []
+    by_end: dict[int, Run] = {}
+    for tensor in tensors:
+        _, dtype, shape, pieces, _ = tensor
+        if len(pieces) != 1:
+            others.append(tensor)
+            continue
+        extent, _, _, skip, strides, stored_dtype, decode = pieces[0]
+        source, offset, length, crc, chunk_size, _ = extent
+        if (
+            not 0 < length <= _SMALL
+            or length != math.prod(shape) * dtype.itemsize
+            or not (strides is None and stored_dtype is None and decode is None)
+            or (skip or source.sequential or (crc and chunk_size < length))
+        ):
+            others.append(tensor)
+            continue
+        run = by_end.pop(offset, None)
+        if (
+            run is None
+            or (start := run.bounds[-1]) + length > POOL_SIZE
+            or start % dtype.itemsize
+            or run.extents[0].source is not source
+            or run.extents[0].crc is not crc
+        ):
+            runs.append(run := Run([], [], [start := 0]))
+        run.tensors.append(tensor)
+        run.extents.append(extent)
+        run.bounds.append(start + length)
+        by_end[offset + length] = run
     others += [tensor for run in runs if len(run.tensors) < _FEWEST for tensor in run.tensors]
     return [run for run in runs if len(run.tensors) >= _FEWEST], others
-
-
-def new_pool(length: int) -> memoryview:
-    """Memory for a run. A nearly full pool is a huge page, if the system has them."""
-    memory = huge_pages(POOL_SIZE) if length >= POOL_SIZE - _SMALL else None
-    return (np.empty(length, np.uint8) if memory is None else memory[:length]).data

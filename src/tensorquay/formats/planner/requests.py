@@ -12,6 +12,7 @@ from tensorquay.formats.dtypes import Array
 from tensorquay.formats.planner.regions import STAGING_SIZE, Delivery, Span
 
 _SMALLEST_CUT = 4 << 20  # cutting finer, to keep more connections busy, mostly adds round trips
+_LONGEST_STRETCH = 16 << 20  # a longer one leaves threads idle at the end
 _MAX_SPANS = 512  # with a gap before each, one system call's worth of buffers
 
 
@@ -36,15 +37,47 @@ def plan_requests(spans: Sequence[Span], verify: bool, workers: int | None = Non
         capabilities = source.capabilities
         lanes = min(capabilities.concurrency, workers or capabilities.concurrency)
         size = min(capabilities.request_size, max(total // lanes, _SMALLEST_CUT))
+        grain = size
+        if capabilities.remote:
+            # A connection's rate is capped, so the longest request sets the time. They are built
+            # of fine parts, to come out equal, and fill a whole number of rounds.
+            rounds = max(round(total / (lanes * size)), 1)
+            size = max(-(-total // (rounds * lanes)), min(size, _SMALLEST_CUT))
+            grain = max(size // 8, 1)
         aligned: list[Span] = []
         for span in wanted:
-            if span.length == span.extent.length <= size:
+            if span.length == span.extent.length <= grain:
                 aligned.append(span)
             else:
-                aligned += _align(span, size, verify)
+                aligned += _align(span, grain, verify)
         aligned.sort(key=lambda span: span.extent.offset + span.start)
         requests += _coalesce(source, aligned, size)
     return requests
+
+
+def plan_jobs(requests: Sequence[Request], workers: int) -> list[list[Request]]:
+    """`requests` in lists, each of which one thread makes in turn.
+
+    A thread takes a whole stream, and a stretch of a local file: two that worked side by side would
+    both clear the huge page between them, and would confuse the system's readahead.
+    """
+    stretch = min(sum(request.length for request in requests) // (4 * workers), _LONGEST_STRETCH)
+    streams: dict[Source, list[Request]] = {}
+    jobs: list[list[Request]] = []
+    for request in requests:
+        source, offset, length, _ = request
+        if source.sequential:
+            streams.setdefault(source, []).append(request)
+        elif (
+            jobs
+            and (first := jobs[-1][0]).source is source
+            and not source.capabilities.remote
+            and offset + length - first.offset <= stretch
+        ):
+            jobs[-1].append(request)
+        else:
+            jobs.append([request])
+    return [*streams.values(), *jobs]
 
 
 def _align(span: Span, size: int, verify: bool) -> Iterator[Span]:
@@ -84,6 +117,7 @@ def _copier(into: memoryview, skip: int) -> Delivery:
 
 def _coalesce(source: Source, spans: Sequence[Span], size: int) -> Iterator[Request]:
     limit = size + size // 2  # room for a small neighbour beside a full part
+    full = size if source.capabilities.remote else limit
     max_gap = source.capabilities.max_gap
     batch: list[Span] = []
     offset = end = 0
@@ -91,6 +125,7 @@ def _coalesce(source: Source, spans: Sequence[Span], size: int) -> Iterator[Requ
         begin = span.extent.offset + span.start
         if batch and not (
             0 <= begin - end <= max_gap
+            and end - offset < full
             and begin + span.length - offset <= limit
             and len(batch) < _MAX_SPANS
         ):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tensorquay import errors
 from tensorquay.checksums import Crc
-from tensorquay.formats.description import MAX_CHUNK_SIZE, Extent, StoredTensor
+from tensorquay.formats.description import MAX_CHUNK_SIZE, Extent
 from tensorquay.formats.dtypes import Array
+from tensorquay.formats.planner.pools import Run
 from tensorquay.formats.planner.regions import Span
 from tensorquay.text import quote
 
@@ -63,10 +64,19 @@ class Verifier:
                 if crc.update(data[at : at + chunk]) != checksums[(start + at) // chunk]:
                     raise _mismatch(extent, crc, name, start + at, min(chunk, length - at))
         else:
-            part = length, crc.update(data)
-            with self._lock:
-                parts = self._accounts.setdefault(extent[:3], _Account(extent, crc, name)).parts
-                parts[start] = max(part, parts.get(start, part))
+            self._note(span, crc, crc.update(data))
+
+    def expect(self, span: Span) -> None:
+        """Notes a span as `check` would, so that an estimate can count the `remainder`."""
+        extent = span.extent
+        if extent.crc and extent.chunk_size > MAX_CHUNK_SIZE and span.length < extent.length:
+            self._note(span, extent.crc, 0)
+
+    def _note(self, span: Span, crc: Crc, checksum: int) -> None:
+        extent, start, length, name, _, _ = span
+        with self._lock:
+            parts = self._accounts.setdefault(extent[:3], _Account(extent, crc, name)).parts
+            parts[start] = max((length, checksum), parts.get(start, (0, 0)))
 
     def remainder(self, thorough: bool) -> list[Span]:
         """What must still be read before `settle`.
@@ -89,13 +99,13 @@ class Verifier:
                 raise _mismatch(account.extent, account.crc, account.name, 0, account.extent.length)
 
 
-def check_whole(
-    tensors: Sequence[StoredTensor], extents: Sequence[Extent], arrays: Sequence[Array]
-) -> None:
-    """Checks arrays that are each all of an extent of one chunk."""
-    for tensor, extent, array in zip(tensors, extents, arrays, strict=True):
-        if (crc := extent.crc) and crc.update(array) != extent.checksums[0]:
-            raise _mismatch(extent, crc, tensor.name, 0, extent.length)
+def check_run(run: Run, pool: Array) -> None:
+    """Checks the tensors of `run`, whose bytes are in `pool`."""
+    if crc := run.extents[0].crc:
+        found = map(crc.update, run.parts(pool))
+        for tensor, extent, checksum in zip(run.tensors, run.extents, found, strict=True):
+            if checksum != extent.checksums[0]:
+                raise _mismatch(extent, crc, tensor.name, 0, extent.length)
 
 
 def _mismatch(extent: Extent, crc: Crc, name: str, start: int, length: int) -> errors.Error:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import math
+import re
 from collections.abc import Sequence
 from itertools import accumulate
+from operator import sub
 from typing import Any, NamedTuple
 
 from tensorquay.formats import strict_json
-from tensorquay.formats.dtypes import MAX_RANK, DType, Shape, dtype_named
+from tensorquay.formats.dtypes import DType, Shape, dtype_named
+from tensorquay.formats.shapes import checked_shape
 from tensorquay.text import quote
 
 MAX_HEADER_SIZE = 100_000_000
@@ -41,6 +45,12 @@ DTYPE_NAMES = {
 PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 """The types that take less than a byte in a file. In memory they take one."""
 
+_NUMBER = "(0|[1-9][0-9]{0,18}+)"
+_USUAL_ENTRY = re.compile(
+    r',"([^"\\\x00-\x1f]*+)":\{("dtype":"\w++","shape":\[[0-9,]{0,999}+\]),'
+    rf'"data_offsets":\[{_NUMBER},{_NUMBER}\]\}}'
+)
+
 
 class Table(NamedTuple):
     """A header's tensors, as columns, since there may be very many. Offsets count from its end."""
@@ -63,9 +73,47 @@ def parse(data: bytes, data_size: int) -> tuple[Table, dict[str, str]]:
     Raises `ValueError` with the cause, or `EOFError` if the file is only too short.
     """
     try:
-        header = strict_json.parse(data.decode())
+        text = data.decode()
     except UnicodeDecodeError:
         raise ValueError("its header is not UTF-8") from None
+    table, metadata = _parse_usual(text) or _parse_any(text)
+    if [*table.begins, data_size] != [0, *accumulate(table.sizes)]:  # unless simply in order
+        _check_coverage(table, data_size)
+    return table, metadata
+
+
+def _parse_usual(text: str) -> tuple[Table, dict[str, str]] | None:
+    """As `_parse_any`, in a third of the time, for a sound header spelt as writers spell it."""
+    if not text.startswith(f'{{"{METADATA}"'):
+        text = text.replace("{", f'{{"{METADATA}":null,', 1)
+    parts = _USUAL_ENTRY.split(text)
+    names, spellings = parts[1::5], parts[2::5]
+    if not names or any(parts[5:-1:5]) or parts[-1].rstrip(" ") != "}":
+        return None
+    try:
+        # If this closes the object, the first entry began at the top level, and so did the rest.
+        before, metadata = _parse_any(parts[0] + "}")
+        layouts = {
+            spelling: (fields["dtype"], *_layout("", fields["dtype"], fields["shape"]))
+            for spelling in set(spellings)
+            if (fields := json.loads(f"{{{spelling}}}"))
+        }
+    except ValueError:
+        return None
+    codes, shapes, sizes = zip(*map(layouts.__getitem__, spellings), strict=True)
+    begins = list(map(int, parts[3::5]))
+    if (
+        before.names
+        or len({*names, METADATA}) <= len(names)
+        or tuple(map(sub, map(int, parts[4::5]), begins)) != sizes
+    ):
+        return None
+    return Table(names, codes, shapes, begins, sizes), metadata
+
+
+def _parse_any(text: str) -> tuple[Table, dict[str, str]]:
+    try:
+        header = strict_json.parse(text)
     except ValueError as cause:
         raise ValueError(f"its header {cause}") from None
     if not isinstance(header, dict):
@@ -97,21 +145,16 @@ def parse(data: bytes, data_size: int) -> tuple[Table, dict[str, str]]:
         shapes.append(layout[0])
         begins.append(begin)
         sizes.append(layout[1])
-    table = Table(list(header), codes, shapes, begins, sizes)
-    if [*begins, data_size] != [0, *accumulate(sizes)]:  # unless they are simply in order
-        _check_coverage(table, data_size)
-    return table, metadata
+    return Table(list(header), codes, shapes, begins, sizes), metadata
 
 
 def _layout(name: str, code: Any, shape: Any) -> tuple[Shape, int]:
     if code not in DTYPE_NAMES:
         raise ValueError(f"tensor {quote(name)} has the unknown dtype {quote(code)}")
-    if type(shape) is not list or not all(type(n) is int and n >= 0 for n in shape):
-        raise ValueError(f"tensor {quote(name)} has the invalid shape {quote(shape)}")
-    if len(shape) > MAX_RANK:
-        raise ValueError(f"tensor {quote(name)} has rank {len(shape)}; the limit is {MAX_RANK}")
-    if math.prod(filter(None, shape)) * dtype_of(code).itemsize >= 2**63:
-        raise ValueError(f"tensor {quote(name)} has the impossible shape {quote(shape)}")
+    try:
+        checked_shape(shape, dtype_of(code))
+    except ValueError as cause:
+        raise ValueError(f"tensor {quote(name)} is invalid: {cause}") from None
     size, bits = divmod(math.prod(shape) * PACKED_BITS.get(code, 8 * dtype_of(code).itemsize), 8)
     if bits:
         raise ValueError(f"tensor {quote(name)} is {code}{shape}, which ends inside a byte")
