@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from tensorquay.threads import parallel_map
+from tensorquay.threads import cpu_count, parallel_map
 
 
 def test_jobs_run_side_by_side_and_results_keep_their_order():
@@ -57,3 +57,13 @@ def test_it_carries_on_when_no_thread_can_start(monkeypatch):
 
     monkeypatch.setattr(threading.Thread, "start", refuse)
     assert parallel_map(abs, [-1, -2], 8) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("quota", "count"), [("150000 100000", 2), ("max 100000", 96), ("20000000 100000", 96)]
+)
+def test_a_containers_quota_limits_the_count_of_cores(tmp_path, monkeypatch, quota, count):
+    (tmp_path / "cpu.max").write_text(quota)
+    monkeypatch.setattr("tensorquay.threads._QUOTA_FILE", str(tmp_path / "cpu.max"))
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(96), raising=False)
+    assert cpu_count() == count

@@ -230,6 +230,10 @@ class MissingTensorError(NotFoundError, KeyError):
     """A checkpoint has no tensor of that name."""
 
 
+class WriteConflictError(AbortedError):
+    """A store gave up on a write that raced another. Writing it all again may succeed."""
+
+
 def from_code(code: int, message: str) -> Error:
     """The error for a numeric status. A number outside the sixteen gives `UnknownError`."""
     return _BY_CODE.get(code, UnknownError)(message)

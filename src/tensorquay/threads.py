@@ -6,6 +6,7 @@ may start jobs of its own without deadlock.
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 from collections import deque
@@ -15,12 +16,23 @@ from typing import TypeVar
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
+_QUOTA_FILE = "/sys/fs/cgroup/cpu.max"
+
 
 def cpu_count() -> int:
-    """The cores that this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """The cores that this process may run on, or its container's share of them."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(count or 1, _quota(_QUOTA_FILE) or count or 1)
+
+
+@functools.cache
+def _quota(path: str) -> int | None:
+    try:
+        with open(path) as file:
+            allowed, period = map(int, file.read().split())
+    except (OSError, ValueError):  # no cgroup v2, or "max"
+        return None
+    return -(-allowed // period)
 
 
 def parallel_map(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import posixpath
 from collections.abc import Callable
 from typing import NamedTuple
@@ -24,6 +25,7 @@ class _Format(NamedTuple):
 
 
 DIRECTORY = _Format(safetensors.check, write_directory, shards=True)
+_CONFLICT_RETRIES = 2  # the store has dropped the parts, and only we still have their data
 _SUFFIXES = {".safetensors": "safetensors", ".index": "tensorflow", ".npy": "npy", ".npz": "npz"}
 
 # Each promises a format that we do not write.
@@ -88,6 +90,10 @@ def write_checkpoint(
     chosen = choose_format(uri, contents, options, format)
     if chosen is not DIRECTORY:
         targets.create_directory(filesystem, uris.parent(uri), options.durable)
+    for _ in range(0 if chosen.shards else _CONFLICT_RETRIES):  # nobody races a shard's name
+        with contextlib.suppress(errors.WriteConflictError):
+            chosen.write(filesystem, uri, contents, options)
+            return
     chosen.write(filesystem, uri, contents, options)
 
 
