@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import mmap
 import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
 
 from tensorquay import errors
+from tensorquay.buffers import HUGE_PAGE, huge_pages
 from tensorquay.cache.blocks import BlockCache, Claim
 from tensorquay.threads import parallel_map
 
@@ -21,7 +21,6 @@ _GROWTH = 4  # the window over the bytes read in order, which bounds what a shor
 _LONG_RUN = 64  # blocks; few runs get this far and then stop, so the window opens fully
 _MAX_SPLIT = 4  # a quarter of a backend's favourite request still outlasts the round trip
 _MIN_REQUEST_BLOCKS = 64  # with fewer, making requests takes as much CPU as receiving them
-_HUGE_PAGE = 2 << 20
 
 
 class BlockReader:
@@ -223,10 +222,5 @@ class BlockReader:
 
 def _allocate(length: int) -> memoryview:
     """Memory for one extent. A large one is not touched here, where that would hold the GIL."""
-    if length >= _HUGE_PAGE // 2:
-        with contextlib.suppress(OSError):
-            memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
-            if hasattr(mmap, "MADV_HUGEPAGE"):
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            return memoryview(memory)
-    return memoryview(bytearray(length))
+    pages = huge_pages(length) if length >= HUGE_PAGE // 2 else None
+    return pages or memoryview(bytearray(length))
