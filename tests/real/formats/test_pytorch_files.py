@@ -190,8 +190,12 @@ def test_what_has_no_counterpart_is_named_and_the_rest_loads(saved, make, named)
 def test_verify_covers_the_data_of_sparse_and_quantized_tensors(saved, make):
     odd = make(torch.arange(1000.0, 1064.0))
     path = saved({"odd": odd, "w": torch.ones(1)})
-    assert tq.verify(path).verified[0] == "w"
-    assert tq.verify(path).nbytes >= 4 + 64 * 4
+    result = tq.verify(path)
+    assert result.nbytes >= 4 + 64 * 4
+    if not path.read_bytes().startswith(b"PK"):  # the old format has no checksums
+        assert result.unverified[1].startswith("storage ")
+        return
+    assert (result.verified[0], result.unverified) == ("w", ())
     values = (odd.values() if odd.is_sparse else odd.int_repr()).numpy().tobytes()
     path.write_bytes(path.read_bytes().replace(values, values[::-1]))
     with pytest.raises(tq.errors.DataLossError, match="storage"):

@@ -57,7 +57,7 @@ class PickleCatalog(Catalog):
         self.omissions = omissions
         self._locate, self._big_endian, self._checksummed = locate, big_endian, checksummed
         self._allowance = _FREE_GROWTH + _MAX_GROWTH * (pickle.end + sum(sizes.values()))
-        self._storages = list(sizes)
+        self._storages = [key for key, size in sizes.items() if size]
         self._extents: dict[str | Inline, Extent] = {}
 
     @property
