@@ -101,7 +101,7 @@ def on_s3(rank, weights, link):
 
 
 def with_connector(uri, state):
-    """The ways to save and to load through AWS's own backend, which is twice as fast as s3fs."""
+    """The ways to save and to load through AWS's own backend, which is faster than s3fs."""
 
     @cache
     def client(gigabits):

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import os
 import random
 import subprocess
 import sys
@@ -51,9 +52,12 @@ def imports(scratch):
         "safetensors": f"from safetensors.numpy import load_file; load_file({str(path)!r})",
     }
 
+    # Everyone starts from bytecode, as after an ordinary installation.
+    cached = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(scratch / "bytecode")}
+
     def start(code):
         for _ in range(STARTS):
-            subprocess.run([sys.executable, "-c", code], check=True)
+            subprocess.run([sys.executable, "-c", code], env=os.environ | cached, check=True)
 
     contenders = {name: functools.partial(start, code) for name, code in programs.items()}
     times = {name: total / STARTS for name, total in race(contenders, memory=SMALL).items()}
