@@ -166,3 +166,15 @@ def test_a_file_and_a_directory_never_share_a_name(root):
     tq.save(f"{root}/directory", STATE)
     tq.save(f"{root}/directory", {"new": np.ones(1)}, format="safetensors")
     assert list(tq.load(f"{root}/directory")) == ["new"]
+
+
+def test_a_directory_opens_on_a_plugin_that_raises_only_the_public_errors(mount):
+    class Plugin(MemoryFileSystem):
+        def open_read(self, uri, *options):
+            if self.is_directory(uri):
+                raise tq.errors.FailedPreconditionError(f"cannot read {uri}: it is a directory")
+            return super().open_read(uri, *options)
+
+    uri = f"{mount(Plugin())}m"
+    write_bytes(f"{uri}/model.safetensors", safetensors.numpy.save({"t0": STATE["t0"]}))
+    assert_same(tq.load(uri), {"t0": STATE["t0"]})
