@@ -59,6 +59,8 @@ def train(uri, steps):
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
     dist.init_process_group("gloo")
     losses = train(sys.argv[1], int(sys.argv[2]))
     if losses and dist.get_rank() == 0:

@@ -40,7 +40,8 @@ _BLOCK = re.compile(
 _CODE = ("python", "sh", "console")
 _DATA = ("json", "toml", "text", "c", "")
 _VALUE = re.compile(r"""  # ([\[({'"].*|(?:[-\d.]+|True|False|None)(?: [^a-zA-Z].*)?)$""")
-_SHELL_SYNTAX = re.compile(r"[$|<>&;`\\]")
+# A command with no shell syntax, and which registers no scheme, can run in the page's own process.
+_SIMPLE_COMMAND = re.compile(r"tensorquay (?!plugins)[^$|<>&;`\\]*")
 # So that no page can change the environment that the tests run in, or reach an index.
 _PIP = {
     "PIP_DISABLE_PIP_VERSION_CHECK": "1",
@@ -140,7 +141,7 @@ def _run_here(page, replacements, real):
 
 def _shell(lines):
     """The status and the output of `lines`, which stop at the first failure."""
-    if not all(line.startswith("tensorquay ") and not _SHELL_SYNTAX.search(line) for line in lines):
+    if not all(map(_SIMPLE_COMMAND.fullmatch, lines)):
         script = ["bash", "-exo", "pipefail", "-c", "\n".join(lines)]
         result = subprocess.run(script, stdout=subprocess.PIPE, text=True)
         return result.returncode, result.stdout
