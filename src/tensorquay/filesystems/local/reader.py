@@ -10,8 +10,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorquay import errors
+from tensorquay.buffers import HUGE_PAGE
 from tensorquay.filesystems.handles import RandomAccessFile
 from tensorquay.filesystems.local import system
+from tensorquay.filesystems.local.paging import Pager
 from tensorquay.filesystems.records import ReadOptions
 
 _APPEND_DELAYS = (0.001, 0.01, 0.05)  # seconds; an append sets the time, and only then the size
@@ -21,6 +23,7 @@ class LocalReader(RandomAccessFile):
     """The descriptor keeps a replaced file readable. A change in place is an error."""
 
     _descriptor = -1
+    _pager: Pager | None = None
 
     def __init__(self, uri: str, options: ReadOptions, path: str | None = None) -> None:
         with system.reporting("read", uri):
@@ -67,6 +70,9 @@ class LocalReader(RandomAccessFile):
 
     def _read_vectored(self, offset: int, buffers: Sequence[memoryview]) -> int:
         try:
+            if (length := sum(map(len, buffers))) >= HUGE_PAGE:
+                pager = self._pager = self._pager or Pager(self._descriptor, self.size)
+                pager.fetch(offset, length)
             count = os.preadv(self._descriptor, buffers[: system.MAX_BUFFERS], offset)
             now = os.fstat(self._descriptor)
         except OSError as cause:
@@ -86,7 +92,7 @@ class LocalReader(RandomAccessFile):
         return now.st_size > self.size
 
     def _close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, -1
+        descriptor, self._descriptor, self._pager = self._descriptor, -1, None
         if descriptor >= 0:
             os.close(descriptor)
 
