@@ -56,7 +56,9 @@ def open_main_file(filesystem: FileSystem, uri: str) -> RandomAccessFile:
         name = _probe(filesystem, uri, (SINGLE_FILE_NAME, *_OTHERS_NAMES))
         if not isinstance(failure, errors.PermissionDeniedError):
             failure = failures[index_uri]
-    elif isinstance(failure, errors.IsDirectoryError):
+    elif isinstance(failure, errors.IsDirectoryError) or (
+        type(failure) is errors.FailedPreconditionError and filesystem.is_directory(uri)  # a plugin
+    ):
         try:
             name = _find_in_directory(filesystem, uri)
         except errors.NotFoundError as error:
