@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from tensorquay import errors
@@ -17,6 +18,8 @@ from tensorquay.frameworks.layouts import ShardedAdapter
 from tensorquay.text import quote
 
 _COMPARISON_SIZE = 16 << 20  # of each of two tensors that are compared
+_NAME = attrgetter("name")
+_SORT = attrgetter("framework", "dtype")
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Placement:
     device: Any = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.framework, str | None):
+            raise errors.InvalidTypeError(f"framework must be a name, not {quote(self.framework)}")
         if self.framework is not None:
             adapter_named(self.framework)
 
@@ -55,50 +60,37 @@ def fill_tensors(
     """Reads `tensors` into their `targets`, or into new arrays. Returns them all by name."""
     if 0 < len(targets) < len(tensors) and placement.framework in (None, "torch"):
         targets = {**targets, **companions(tensors, targets, catalog.ties)}
-    places = placement.choose({t.framework for t in tensors if t.name not in targets})
     repeats = _repeats(catalog, tensors, targets)
-    values: dict[str, Any] = dict.fromkeys([tensor.name for tensor in tensors])
     reads: list[Read] = []
     staged: list[Staged] = []
     sharded: list[Sharded] = []
     written: list[tuple[Adapter, Any]] = []
-    fresh: list[StoredTensor] = []
-    direct: dict[tuple[str, DType], bool] = {}
-    for tensor in tensors:
-        name, dtype, _, _, kind = tensor
+    values: dict[str, Any] = dict.fromkeys(map(_NAME, tensors))
+    new = [t for t in tensors if t.name not in targets and t.name not in repeats]
+    for tensor in (t for t in tensors if t.name in targets and t.name not in repeats):
+        target = values[tensor.name] = targets[tensor.name]
+        adapter = adapter_for(target)
+        assert adapter
         try:
-            if name in repeats:
-                continue
-            if name in targets:
-                target = values[name] = targets[name]
-                adapter = adapter_for(target)
-                assert adapter
-                if isinstance(adapter, ShardedAdapter) and adapter.is_sharded(target):
-                    sharded.append((tensor, adapter, target))
-                elif (memory := adapter.destination(target)) is None:
-                    staged.append(Staged(tensor, adapter, None, target))
-                else:
-                    reads.append(Read(tensor, memory))
-                    written.append((adapter, target))
-                continue
-            if dtype.hasobject:  # TensorFlow's strings, which only NumPy can hold
-                fresh.append(tensor)
-                continue
-            if (is_direct := direct.get((kind, dtype))) is None:
-                adapter, device = places[kind]
-                adapter.check(dtype, device)
-                is_direct = direct[kind, dtype] = adapter.shares_memory(device)
-            if is_direct:
-                fresh.append(tensor)
+            if isinstance(adapter, ShardedAdapter) and adapter.is_sharded(target):
+                sharded.append((tensor, adapter, target))
+            elif (memory := adapter.destination(target)) is None:
+                staged.append(Staged(tensor, adapter, None, target))
             else:
-                staged.append(Staged(tensor, *places[kind], None))
+                reads.append(Read(tensor, memory))
+                written.append((adapter, target))
         except errors.InvalidArgumentError as error:
-            raise type(error)(f"cannot load {quote(name)} from {catalog.uri}: {error}") from None
+            raise _naming(tensor, catalog, error) from None
+    places = _places(catalog, new, placement)
+    if far := {sort for sort, (a, device) in places.items() if not a.shares_memory(device)}:
+        staged += [Staged(t, *places[_SORT(t)], None) for t in new if _SORT(t) in far]
+        new = [tensor for tensor in new if _SORT(tensor) not in far]
     _require_agreement(catalog, tensors, repeats, planner)
-    arrays = planner.read_arrays(fresh, also=reads)
-    for name, dtype, _, _, kind in fresh:
-        adapter, device = places[kind]
-        values[name] = arrays[name] if dtype.hasobject else adapter.wrap(arrays[name], device, kind)
+    values.update(planner.read_arrays(new, also=reads))
+    if any(adapter.name != "numpy" for adapter, _ in places.values()):
+        for name, dtype, _, _, kind in new:
+            adapter, device = places[kind, dtype]
+            values[name] = adapter.wrap(values[name], device, kind)
     for adapter, target in written:
         adapter.filled(target)
     values.update(read_staged(staged, planner))
@@ -107,6 +99,28 @@ def fill_tensors(
         own = name in targets and targets[first] is values[first]  # filled in place, not replaced
         values[name] = targets[name] if own else values[first]
     return values
+
+
+def _places(
+    catalog: Catalog, tensors: Sequence[StoredTensor], placement: Placement
+) -> dict[tuple[str, DType], tuple[Adapter, Any]]:
+    """The adapter and the device for each `_SORT` of tensor, checked on the first of that sort."""
+    firsts = dict(zip(map(_SORT, reversed(tensors)), reversed(tensors), strict=True))
+    chosen = placement.choose({kind for kind, _ in firsts})
+    places = {}
+    for (kind, dtype), tensor in reversed(firsts.items()):
+        # TensorFlow's strings are objects, which only NumPy can hold.
+        adapter, device = (adapter_named("numpy"), None) if dtype.hasobject else chosen[kind]
+        try:
+            adapter.check(dtype, device)
+        except errors.InvalidArgumentError as error:
+            raise _naming(tensor, catalog, error) from None
+        places[kind, dtype] = adapter, device
+    return places
+
+
+def _naming(tensor: StoredTensor, catalog: Catalog, error: errors.Error) -> errors.Error:
+    return type(error)(f"cannot load {quote(tensor.name)} from {catalog.uri}: {error}")
 
 
 def _installed_or_numpy(kind: str) -> str:

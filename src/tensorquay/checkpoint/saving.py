@@ -67,7 +67,7 @@ def shard_limit(max_shard_size: int | str | None) -> int | None:
 
 def contents_of(state: Any, metadata: Mapping[str, str] | None = None) -> Contents:
     """`state` as writers take it. Its containers are copied; its tensors are not."""
-    structure, values = flatten(state, lambda value: adapter_for(value) is not None)
+    structure, values = flatten(state, adapter_for)
     tensors, ties = [], {}
     first_names: dict[Hashable, str] = {}
     for name, value in values.items():

@@ -93,7 +93,8 @@ class Contents:
 
     def require(self, format: str, holds: Callable[[DType], object]) -> None:
         """Refuses, by name, the tensors whose dtype or rank `format` cannot hold."""
-        if refused := [tensor for tensor in self.tensors if not holds(tensor.dtype)]:
+        lacking = {dtype for dtype in {t.dtype for t in self.tensors} if not holds(dtype)}
+        if refused := lacking and [tensor for tensor in self.tensors if tensor.dtype in lacking]:
             kinds = ", ".join(sorted({str(tensor.dtype) for tensor in refused}))
             raise errors.InvalidTypeError(
                 f"cannot store {kinds} in {format}: {listing([tensor.name for tensor in refused])}"

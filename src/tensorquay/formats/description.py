@@ -131,8 +131,11 @@ class Catalog:
 
     def select(self, names: Collection[str]) -> list[StoredTensor]:
         """The tensors with these names. A sharded checkpoint opens the shards that hold them."""
-        self._require(names)
-        return [self._tensors[name] for name in names]
+        try:
+            return list(map(self._tensors.__getitem__, names))
+        except KeyError:
+            self._require(names)
+            raise
 
     def unnamed(self) -> list[StoredTensor]:
         """Data that belongs to no name, as a sparse tensor's does. It can only be verified."""

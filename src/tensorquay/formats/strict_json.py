@@ -34,12 +34,21 @@ def compact(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"), check_circular=False)
 
 
-def checksum(value: Any) -> str:
-    """The CRC32C, in hexadecimal, of `value` as compact ASCII JSON with sorted keys."""
+def canonical(value: Any) -> str:
+    """`value` as compact ASCII JSON with sorted keys."""
     try:
-        text = json.dumps(value, separators=(",", ":"), sort_keys=True, check_circular=False)
+        return json.dumps(value, separators=(",", ":"), sort_keys=True, check_circular=False)
     except RecursionError:
         raise ValueError("is nested too deeply") from None
+
+
+def checksum(value: Any) -> str:
+    """The checksum of what `value` means, however it was spelt."""
+    return text_checksum(canonical(value))
+
+
+def text_checksum(text: str) -> str:
+    """The CRC32C of `text`, in hexadecimal."""
     return f"{CRC32C.update(text.encode()):08x}"
 
 

@@ -105,7 +105,7 @@ def _printable(label: Any) -> Any:
 
 def flatten(
     state: Any,
-    is_tensor: Callable[[Any], bool],
+    is_tensor: Callable[[Any], object],
     *,
     is_plain: Callable[[Any], bool] | None = None,
 ) -> tuple[Structure | None, dict[str, Any]]:
@@ -118,9 +118,8 @@ def flatten(
     if (
         type(state) is dict
         and _RESERVED_NAME not in state
-        and all(
-            type(key) is str and (key.isascii() or key == natural_name((key,))) for key in state
-        )
+        and set(map(type, state)) <= {str}
+        and (keys := "".join(state)) == natural_name((keys,))
         and all(map(is_tensor, state.values()))
     ):
         return None, dict(state)

@@ -21,6 +21,8 @@ class NumpyAdapter(Adapter):
         return native(value.dtype), value.shape
 
     def outgoing(self, name: str, value: Any) -> OutgoingTensor:
+        if type(value) is np.ndarray and value.dtype.isnative:  # nearly always
+            return OutgoingTensor(name, value.dtype, value.shape, value)
         return OutgoingTensor(name, *self.describe(value), np.asarray(value))
 
     def check(self, dtype: DType, device: Any = None) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -188,5 +188,8 @@ def _by_name(table: Table) -> list[int]:
 def _header_checksum(stored: Mapping[str, str], table: Table, order: Sequence[int]) -> str:
     """Covers what the header means, not its spelling, so another tool may lay the file out anew."""
     metadata = {key: value for key, value in stored.items() if key != HEADER_CHECKSUM}
-    columns: Iterable[Sequence[Any]] = table.names, table.codes, table.shapes
-    return strict_json.checksum([metadata, *([column[row] for row in order] for column in columns)])
+    names, codes, shapes = (list(map(column.__getitem__, order)) for column in table[:3])
+    # As `strict_json.checksum([metadata, names, codes, shapes])`, but few shapes are distinct.
+    spelt = {shape: strict_json.compact(shape) for shape in set(shapes)}
+    start = strict_json.canonical([metadata, names, codes]).removesuffix("]")
+    return strict_json.text_checksum(f"{start},[{','.join(map(spelt.__getitem__, shapes))}]]")

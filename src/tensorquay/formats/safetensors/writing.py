@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate
 from json.encoder import encode_basestring
+from operator import attrgetter, mul
 from typing import NamedTuple
 
 from tensorquay import errors, metrics
@@ -55,8 +56,7 @@ def write_file(
 ) -> Written:
     """Writes `contents`, which `check` has passed, atomically."""
     tensors = distinct_tensors(contents)
-    ordered = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)  # so that all are aligned
-    table = _table(tensors, ordered)
+    table, ordered = _table(tensors)
     frameworks = {tensor.name: tensor.framework for tensor in tensors}
     stored = records.describe(contents.metadata, frameworks, contents.structure, contents.ties)
     text = _text(table)
@@ -105,18 +105,17 @@ def _code(dtype: DType) -> str:
     return _CODES.get(dtype.name, "") if dtype.isnative else ""
 
 
-def _table(tensors: Sequence[OutgoingTensor], ordered: Sequence[OutgoingTensor]) -> header.Table:
-    """The header lists `tensors` in the state's order, while their data lies as `ordered`."""
-    sizes = {tensor.name: tensor.nbytes for tensor in ordered}
-    begins = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
-    names = [tensor.name for tensor in tensors]
-    return header.Table(
-        names,
-        [_code(tensor.dtype) for tensor in tensors],
-        [tensor.shape for tensor in tensors],
-        [begins[name] for name in names],
-        [sizes[name] for name in names],
-    )
+def _table(tensors: Sequence[OutgoingTensor]) -> tuple[header.Table, list[OutgoingTensor]]:
+    """The header, in the state's order, and the tensors in the order of their data."""
+    names, dtypes, shapes = (list(map(attrgetter(f), tensors)) for f in OutgoingTensor._fields[:3])
+    widths = list(map(attrgetter("itemsize"), dtypes))
+    sizes = list(map(mul, map(math.prod, shapes), widths))
+    order = sorted(range(len(names)), key=widths.__getitem__, reverse=True)  # so all are aligned
+    begins, position = [0] * len(names), 0
+    for row in order:
+        begins[row], position = position, position + sizes[row]
+    table = header.Table(names, list(map(_code, dtypes)), shapes, begins, sizes)
+    return table, [tensors[row] for row in order]
 
 
 def _text(table: header.Table) -> str:
@@ -127,8 +126,8 @@ def _text(table: header.Table) -> str:
         layout = layouts.get((code, shape))
         if layout is None:
             layout = layouts[code, shape] = f'"dtype":"{code}","shape":{strict_json.compact(shape)}'
-        offsets = f'"data_offsets":[{begin},{begin + size}]'
-        parts.append(f",{encode_basestring(name)}:{{{layout},{offsets}}}")
+        end = begin + size
+        parts.append(f',{encode_basestring(name)}:{{{layout},"data_offsets":[{begin},{end}]}}')
     return "".join(parts)
 
 
