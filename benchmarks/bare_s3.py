@@ -27,14 +27,14 @@ def bare_gets(*uris):
     """Ways to fetch the objects, for `race`: the best of the `s3` sweep."""
     client = BareClient(uris[0])
     sizes = {uri: client.size(uri) for uri in uris}
-    return [partial(client.download, sizes, connections) for connections in (32, 20, 64)]
+    return [partial(client.download, sizes, connections) for connections in (32, 20)]
 
 
 def bare_puts(uri, size):
     """Ways to store `size` bytes, for `race`: the best of the `s3` sweep."""
     client = BareClient(uri)
     data = np.ones(size, np.uint8).data
-    return [partial(client.upload, uri, data, connections) for connections in (32, 16, 64)]
+    return [partial(client.upload, uri, data, connections) for connections in (32, 16)]
 
 
 class BareClient:

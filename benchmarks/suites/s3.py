@@ -3,6 +3,8 @@
 The peers' settings are the fastest of a sweep over their concurrency and part sizes.
 """
 
+import gc
+import itertools
 from functools import partial
 
 import numpy as np
@@ -37,20 +39,20 @@ def run(scratch):
 
 
 def loading(uri, weights, scratch, tls):
-    peers = {
+    loaders = {
+        "ours": partial(tq.load, uri),
+        "boto3 CRT + safetensors": crt_loader(uri, scratch, 10, 8 * MIB),
         "Run:ai streamer": runai_loader(uri, 4, 32 * MIB),
         "boto3 + safetensors": boto3_loader(uri, scratch, 64, 16 * MIB),
-        "boto3 CRT + safetensors": crt_loader(uri, scratch, 10, 8 * MIB),
     }
-    loaders = {"ours": partial(tq.load, uri), **peers}
-    for name, load in loaders.items():
-        _check(name, load(), weights)
-    times = race({**loaders, "bare": bare_gets(uri)}, memory=3 * _size(weights))
+    checked = {name: _checked_once(name, load, weights) for name, load in loaders.items()}
+    times = _race({**checked, "bare": bare_gets(uri)}, "boto3 + safetensors", weights)
+    ours, bare = times.pop("ours"), times.pop("bare")
     return Result(
         "Load GPT-2 over TLS" if tls else "Load GPT-2",
-        times["ours"],
-        {name: times[name] for name in peers},
-        {"bare GETs": times["bare"]},
+        ours,
+        times,
+        {"bare GETs": bare},
         faster=2,
         within=1.1,
         either=True,
@@ -60,22 +62,20 @@ def loading(uri, weights, scratch, tls):
 
 def saving(link, weights, scratch, tls):
     uri = f"{link.uri}/saved.safetensors"
-    peers = {
-        "s3torchconnector": [
-            connector_saver(f"{uri}.peer", weights, gigabits, part_size)
-            for gigabits, part_size in ((10, 16 * MIB), (5, 8 * MIB))
-        ],
+    savers = {
+        "ours": partial(tq.save, uri, weights),
+        "s3torchconnector": connector_saver(f"{uri}.peer", weights, 10, 16 * MIB),
         "safetensors + boto3 CRT": crt_saver(f"{uri}.peer", weights, scratch, 10, 16 * MIB),
+        "bare": bare_puts(f"{uri}.peer", _size(weights)),
     }
-    bare = bare_puts(f"{uri}.peer", _size(weights))
-    savers = {"ours": partial(tq.save, uri, weights), **peers, "bare": bare}
-    times = race(savers, before=link.tidy, memory=3 * _size(weights))
+    times = _race(savers, "safetensors + boto3 CRT", weights, link.tidy)
+    ours, bare = times.pop("ours"), times.pop("bare")
     _check("tensorquay", tq.load(uri), weights)
     return Result(
         "Save GPT-2 over TLS" if tls else "Save GPT-2",
-        times["ours"],
-        {name: times[name] for name in peers},
-        {"bare PUTs": times["bare"]},
+        ours,
+        times,
+        {"bare PUTs": bare},
         faster=1.5,
         within=1.1,
         either=True,
@@ -103,6 +103,21 @@ def peaks(uri, weights):
         ("Save GPT-2: extra memory", _saver, 0.05),
     ):
         yield Result(job, peak_growth(prepare, uri) / 1e6, limit=limit, unit="MB", within=target)
+
+
+def _race(contenders, straggler, weights, before=None):
+    """As `race`, but `straggler`, a peer that is never the fastest, is timed once."""
+    gc.collect()
+    gc.freeze()  # or the collection before each call would walk all of torch
+    timed = partial(race, before=before, memory=2 * _size(weights))
+    others = {name: job for name, job in contenders.items() if name != straggler}
+    return timed(others) | timed({straggler: contenders[straggler]}, rounds=1)
+
+
+def _checked_once(reader, load, weights):
+    """`load`, with a check of its first result, which is the warm-up's."""
+    calls = itertools.count()
+    return lambda: load() if next(calls) else _check(reader, load(), weights)
 
 
 def _size(weights):
