@@ -202,3 +202,13 @@ def test_a_directory_bucket_is_asked_for_whole_directories_and_answers_in_any_or
     assert names(s3.fs.list_dir(directory, prefix="pre")) == ["pre1"]
     assert [entry.name for entry in s3.fs.list_tree(directory)] == ["a", "e", "e/x", "pre1"]
     assert {request.query["prefix"] for request in s3.proxy.seen("ListObjectsV2")} == {"d/"}
+
+
+@pytest.mark.parametrize(
+    "time",
+    ["2001-09-09T01:46:40.123Z", "2001-09-09T03:46:40+02:00", "Sun, 09 Sep 2001 01:46:40 GMT"],
+)
+def test_a_listed_time_is_understood_in_each_form(s3, time):
+    item = f"<Key>d/f</Key><Size>1</Size><LastModified>{time}</LastModified>"
+    s3.proxy.inject(xml("Result", f"<Contents>{item}</Contents>"))
+    assert [entry.stat.mtime_ns for entry in s3.fs.list_dir(s3 / "d")] == [10**18]

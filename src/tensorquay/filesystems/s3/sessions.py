@@ -7,9 +7,11 @@ boto3 imports ``concurrent.futures.thread``, which fails once the interpreter ha
 from __future__ import annotations
 
 import base64
+import contextlib
 import functools
 import hashlib
 import os
+from datetime import datetime
 from typing import Any
 
 from tensorquay import metrics
@@ -29,6 +31,8 @@ def open_session(settings: Settings) -> Any:
 
     session = botocore.session.Session(profile=settings.profile)
     session.register_component("data_loader", _loader(session.get_config_variable("data_path")))
+    parsers = session.get_component("response_parser_factory")
+    parsers.set_parser_defaults(timestamp_parser=_parse_time)
     return session
 
 
@@ -87,6 +91,16 @@ def _loader(data_path: str | None) -> Any:
     import botocore.loaders
 
     return botocore.loaders.create_loader(data_path)
+
+
+def _parse_time(value: Any) -> Any:
+    """A listing has a time for each key, and botocore's parser is slow for knowing every form."""
+    if isinstance(value, str) and value.endswith("Z"):
+        with contextlib.suppress(ValueError):
+            return datetime.fromisoformat(value)
+    from botocore.utils import parse_timestamp
+
+    return parse_timestamp(value)
 
 
 def _prepare_body(params: dict[str, Any], **_: object) -> None:
