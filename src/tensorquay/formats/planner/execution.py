@@ -12,13 +12,15 @@ from tensorquay import errors, metrics
 from tensorquay.formats.description import StoredTensor
 from tensorquay.formats.dtypes import Array
 from tensorquay.formats.planner.memory import allocate, plots
-from tensorquay.formats.planner.pools import find_runs
+from tensorquay.formats.planner.pools import Run, find_runs
 from tensorquay.formats.planner.regions import Delivery, Read, Region, Span, add_spans
 from tensorquay.formats.planner.requests import Request, plan_jobs, plan_requests
 from tensorquay.formats.planner.verification import Verifier, check_run
 from tensorquay.progress import Advance, no_progress
 from tensorquay.text import quote
 from tensorquay.threads import parallel_map
+
+_POOL_WORKERS = 2  # unpacking a pool holds the GIL for longer than reading one takes
 
 
 class Estimate(NamedTuple):
@@ -74,17 +76,22 @@ class Planner:
             for tensor, plot in zip(others, memory, strict=False)
         }
         pools = [
-            np.empty(run.extent.length, np.uint8) if plot is None else plot
+            (run, np.empty(run.extent.length, np.uint8) if plot is None else plot)
             for run, plot in zip(runs, memory[len(others) :], strict=True)
         ]
         spans = self._spans([*(Read(tensor, arrays[tensor.name]) for tensor in others), *also])
-        for run, pool in zip(runs, pools, strict=True):
-            spans.append(Span(run.extent, 0, len(pool), run.tensors[0].name, pool.data))
+        spans += [run.span(pool) for run, pool in pools if run.remote]  # they may share requests
         self._run(spans)
-        for run, pool in zip(runs, pools, strict=True):
+
+        def unpack(pair: tuple[Run, Array]) -> None:
+            run, pool = pair
+            if not run.remote:  # now, to be in cache for the check, and overlap another's check
+                self._run([run.span(pool)], 1)
             if self._verify:
                 check_run(run, pool)
             arrays.update(run.arrays(pool))
+
+        parallel_map(unpack, pools, min(self._workers or _POOL_WORKERS, _POOL_WORKERS))
         return arrays
 
     def estimate(self, reads: Iterable[Read]) -> Estimate:

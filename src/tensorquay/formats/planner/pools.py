@@ -15,6 +15,7 @@ import numpy as np
 
 from tensorquay.formats.description import Extent, StoredTensor
 from tensorquay.formats.dtypes import Array
+from tensorquay.formats.planner.regions import Span
 
 POOL_SIZE = 2 << 20  # the most that keeping one small tensor can pin
 _SMALL = 64 << 10  # for larger tensors the saving is slight
@@ -34,6 +35,13 @@ class Run:
     def extent(self) -> Extent:
         """All of the run, without checksums."""
         return Extent(self.extents[0].source, self.extents[0].offset, self.bounds[-1])
+
+    @property
+    def remote(self) -> bool:
+        return self.extents[0].source.capabilities.remote
+
+    def span(self, pool: Array) -> Span:
+        return Span(self.extent, 0, len(pool), self.tensors[0].name, pool.data)
 
     def parts(self, pool: Array) -> Iterator[memoryview]:
         """Each tensor's bytes, from the run's."""
