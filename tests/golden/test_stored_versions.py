@@ -69,7 +69,8 @@ def test_a_run_resumes_and_its_killed_save_is_collected(stored):
 
 
 def test_a_step_of_two_ranks_loads_whole_and_in_shares(stored):
-    whole = tq.CheckpointManager(stored / "ranks").restore(keys=["rows", "columns", "whole"])
+    with pytest.warns(RuntimeWarning, match="per-rank state is not restored"):
+        whole = tq.CheckpointManager(stored / "ranks").restore()
     assert_same([whole["rows"], whole["columns"], whole["whole"]], [GRID, GRID, -GRID])
 
     def restore(ranks):

@@ -18,7 +18,7 @@ class OpenCheckpoint(Mapping[str, Tensor]):
     """Stored tensors by stored name. Any number of threads may read them until `close`."""
 
     def __init__(self, store: Store) -> None:
-        self.store = store
+        self._store = store
         self.uri = store.catalog.uri
         self.format = store.catalog.format
         self.metadata = dict(store.catalog.metadata)
@@ -28,10 +28,10 @@ class OpenCheckpoint(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         # Tied names get one node, which lets a transform see that they are still tied.
-        name = self.store.catalog.ties.get(name, name)
-        stored = self.store.describe(name)
+        name = self._store.catalog.ties.get(name, name)
+        stored = self._store.describe(name)
         if (node := self._nodes.get(name)) is None:
-            attrs = {"store": self.store, "name": name, "region": None}
+            attrs = {"store": self._store, "name": name, "region": None}
             node = self._nodes[name] = Node(READ, (), attrs, stored.shape, stored.dtype)
         tensor = self._in_use.get(name)
         if tensor is None or tensor._context is not Context.current():
@@ -39,16 +39,16 @@ class OpenCheckpoint(Mapping[str, Tensor]):
         return tensor
 
     def __reduce__(self) -> tuple[object, ...]:
-        return OpenCheckpoint, (self.store,)
+        return OpenCheckpoint, (self._store,)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.store.catalog.names)
+        return iter(self._store.catalog.names)
 
     def __len__(self) -> int:
-        return len(self.store.catalog.names)
+        return len(self._store.catalog.names)
 
     def __contains__(self, name: object) -> bool:
-        return name in self.store.catalog.names
+        return name in self._store.catalog.names
 
     # Mapping's would compare the tensors, and so read them.
     __eq__ = object.__eq__
@@ -56,7 +56,7 @@ class OpenCheckpoint(Mapping[str, Tensor]):
 
     def close(self) -> None:
         """Releases the files. Tensors that were not read can no longer be."""
-        self.store.close()
+        self._store.close()
 
     def __enter__(self) -> Self:
         return self
@@ -65,7 +65,7 @@ class OpenCheckpoint(Mapping[str, Tensor]):
         self.close()
 
     def __repr__(self) -> str:
-        closed = ", closed" if self.store.closed else ""
+        closed = ", closed" if self._store.closed else ""
         return f"<OpenCheckpoint {self.uri!r}: {len(self)} tensors{closed}>"
 
 

@@ -124,7 +124,7 @@ def output_contents(
         else:
             tensor = OutgoingTensor(name, node.dtype, node.shape, functools.partial(blocks, name))
         if first and name in first and tensor.framework == "numpy":
-            source = first.store.describe(name)
+            source = first._store.describe(name)
             unchanged = source.shape == tensor.shape and source.dtype == tensor.dtype
             # What follows a dot, such as a kind of JAX key, describes those very bytes.
             kind = source.framework if unchanged else source.framework.partition(".")[0]
@@ -132,7 +132,7 @@ def output_contents(
         tensors.append(tensor)
     contents = Contents(tensors, announce=pipeline.announce)
     if first is not None:
-        catalog = first.store.catalog
+        catalog = first._store.catalog
         ties = _kept_ties(catalog, results)
         pipeline.excuse(ties)
         structure = None if flat else _kept_structure(catalog.structure, results.names)

@@ -1,0 +1,152 @@
+"""The public API as text, one promise a line. ``python -m harness.api`` records it."""
+
+import dis
+import enum
+import importlib
+import inspect
+import pathlib
+import re
+
+import click
+
+from tensorquay.cli.application import application
+
+SNAPSHOT = pathlib.Path(__file__).parents[1] / "tests" / "api" / "snapshot.txt"
+
+MODULES = [
+    "tensorquay",
+    "tensorquay.integrations.fsspec",
+    "tensorquay.integrations.tensorflow",
+    "tensorquay.plugins.native",
+]
+NEEDS_LIGHTNING = "tensorquay.integrations.lightning"
+
+# Users get these from public functions. Their members are promised, but not their homes.
+RETURNED = {
+    "tensorquay.checkpoint.opening": ["OpenCheckpoint"],
+    "tensorquay.checkpoint.verifying": ["Verification"],
+    "tensorquay.checkpoint.manager.steps": ["StepInfo"],
+    "tensorquay.checkpoint.manager.collection": ["Leftover"],
+    "tensorquay.runtime.executor": ["Future"],
+    "tensorquay.runtime.handles": ["DebugInfo"],
+    "tensorquay.runtime.lanes": ["Lane"],
+    "tensorquay.runtime.primitives.record": ["AttributeMetadata"],
+    "tensorquay.runtime.tracing": ["Function"],
+}
+
+# What a backend's readers and writers implement.
+HOOKS = {
+    "RandomAccessFile": ["_read", "_read_vectored", "_close"],
+    "WritableFile": ["_write", "_publish", "_discard", "_lend", "_write_head", "_flush", "_sync"],
+}
+
+_MACHINERY = re.compile(r"__(.*init.*|del|repr|str|reduce|.etstate|annotate.*|tensorquay.*)__")
+
+
+def describe():
+    """Every line but Lightning's."""
+    lines = [line for name in MODULES for line in describe_module(name)]
+    for module, names in RETURNED.items():
+        for name in names:
+            lines += _members(f"<{name}>", getattr(importlib.import_module(module), name))
+    return [*lines, *_command("tensorquay", application)]
+
+
+def describe_module(path, module=None):
+    module = module or importlib.import_module(path)
+    for name in sorted(module.__all__):
+        value, full = getattr(module, name), f"{path}.{name}"
+        if inspect.ismodule(value):
+            yield from describe_module(full, value)
+        elif inspect.isclass(value):
+            yield from _class(full, value)
+        else:
+            yield full + (_signature(value) if inspect.isfunction(value) else "")
+
+
+def _class(path, kind):
+    if issubclass(kind, enum.Enum):
+        yield from (f"{path}.{member.name} = {member.value}" for member in kind)
+    elif issubclass(kind, BaseException) and kind.__base__ is not Exception:
+        yield f"{path} is {', '.join(base.__name__ for base in kind.__bases__)}: {kind.code.name}"
+    elif not path.endswith(f".{kind.__name__}"):
+        yield f"{path} is {kind.__name__}"
+    else:
+        made = _signature(kind.__init__, 1) if inspect.isfunction(kind.__init__) else ""
+        yield path + (
+            "" if re.search(r"[( ]_|\(\*args, \*\*", made) else made
+        )  # or only we make one
+        yield from _members(path, kind)
+
+
+def _members(path, kind):
+    """Those that tensorquay's own classes define, less what a public base has promised."""
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("tensorquay")]
+    if inherited := [base for base in ours[1:] if base.__name__ in ("FileSystem", *HOOKS)]:
+        yield f"{path} is {inherited[0].__name__}"
+        ours = ours[: ours.index(inherited[0])]
+    names = {name for base in ours for name in (*vars(base), *inspect.get_annotations(base))}
+    names |= {name for base in ours for name in _assigned(base)}
+    names -= {name for base in inherited for name in (*dir(base), *_assigned(base))}
+    for name in sorted(names):
+        value = inspect.getattr_static(kind, name, None)
+        function = getattr(value, "__func__", value)
+        is_ours = inspect.isfunction(function) and "tensorquay" in function.__code__.co_filename
+        special = name.endswith("__") and is_ours and not _MACHINERY.fullmatch(name)
+        if special or not name.startswith("_") or name in HOOKS.get(kind.__name__, ()):
+            skip = not isinstance(value, staticmethod)
+            signature = _signature(function, skip) if is_ours and not special else ""
+            required = " required" * getattr(function, "__isabstractmethod__", False)
+            yield f"{path}.{name}{signature}{required}"
+
+
+def _assigned(kind):
+    """The attributes that a class's constructor sets."""
+    function = vars(kind).get("__init__")
+    steps = dis.get_instructions(function) if inspect.isfunction(function) else ()
+    return {step.argval for step in steps if step.opname == "STORE_ATTR"}
+
+
+def _signature(function, skip=0):
+    parameters = [
+        parameter.replace(annotation=parameter.empty, default=_default(parameter.default))
+        for parameter in inspect.signature(function).parameters.values()
+    ]
+    return str(inspect.Signature(parameters[skip:]))
+
+
+class _Text(str):
+    __repr__ = str.__str__
+
+
+def _default(value):
+    if (
+        value is inspect.Parameter.empty
+        or value == ()
+        or isinstance(value, int | float | str | None)
+    ):
+        return value
+    return _Text("...")
+
+
+def _command(path, command):
+    arguments = [p for p in command.params if isinstance(p, click.Argument)]
+    shown = (p.name.upper() + "..." * (p.nargs < 0) + "?" * (not p.required) for p in arguments)
+    yield " ".join(["$", path, *shown])
+    for option in command.params:
+        if isinstance(option, click.Option):
+            value = "" if option.is_flag else " " + "|".join(getattr(option.type, "choices", "X"))
+            names = "/".join([*option.opts, *option.secondary_opts])
+            yield f"$ {path} {names}{value}{'...' * option.multiple}{' required' * option.required}"
+    if isinstance(command, click.Group):
+        for name in command.list_commands(None):
+            yield from _command(f"{path} {name}", command.get_command(None, name))
+
+
+def recorded(lightning):
+    lines = SNAPSHOT.read_text().splitlines()
+    return [line for line in lines if line.startswith(NEEDS_LIGHTNING) == lightning]
+
+
+if __name__ == "__main__":
+    SNAPSHOT.write_text("\n".join([*describe(), *describe_module(NEEDS_LIGHTNING), ""]))
