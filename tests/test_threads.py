@@ -1,3 +1,4 @@
+import signal
 import threading
 
 import pytest
@@ -45,6 +46,39 @@ def test_an_interruption_outranks_an_error():
 
     with pytest.raises(KeyboardInterrupt):
         parallel_map(job, [ValueError, KeyboardInterrupt], 2)
+
+
+@pytest.mark.parametrize("during", ["start", "join"])
+def test_no_job_outlives_an_interruption_of_the_caller(monkeypatch, during):
+    caller, original = threading.current_thread(), getattr(threading.Thread, during)
+    running, blocked, returned, outlived = *(threading.Event() for _ in range(3)), []
+
+    def interruptible(thread):
+        if during == "join":
+            blocked.set()
+        original(thread)
+        if during == "start":
+            running.wait(30)
+            raise KeyboardInterrupt
+
+    def job(item):
+        if threading.current_thread() is caller:
+            running.wait(30)
+            return
+        running.set()
+        if during == "join" and blocked.wait(30):
+            signal.pthread_kill(caller.ident, signal.SIGUSR1)
+        outlived.append(returned.wait(0.05))
+
+    monkeypatch.setattr(threading.Thread, during, interruptible)
+    handler = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            parallel_map(job, range(2), 2)
+        assert outlived == [False]
+    finally:
+        returned.set()
+        signal.signal(signal.SIGUSR1, handler)
 
 
 def test_jobs_may_start_jobs():

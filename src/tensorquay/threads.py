@@ -60,10 +60,16 @@ def parallel_map(
         except BaseException as failure:
             failures.append(failure)
 
+    def assist(busy: threading.Lock) -> None:
+        with busy:
+            work()
+
     threads: list[threading.Thread] = []
+    locks: list[threading.Lock] = []
     try:
         while len(threads) < workers - 1 and waiting:
-            thread = threading.Thread(target=work, name="tensorquay", daemon=True)
+            locks.append(busy := threading.Lock())
+            thread = threading.Thread(target=assist, args=(busy,), name="tensorquay", daemon=True)
             try:
                 thread.start()
             except RuntimeError:  # at a thread limit or at exit: carry on with fewer
@@ -74,8 +80,11 @@ def parallel_map(
             thread.join()
     except BaseException as interruption:
         failures.append(interruption)
-        for thread in threads:
-            thread.join()
+        waiting.clear()
+        # An interrupted `join` takes its thread for ended, and an interrupted `start` loses one.
+        for busy in locks:
+            with busy:
+                pass
     if failures:
         try:
             raise next((f for f in failures if not isinstance(f, Exception)), failures[0])
