@@ -3,6 +3,7 @@
 import os
 import pathlib
 import random
+import resource
 
 import pytest
 
@@ -44,3 +45,15 @@ def test_a_file_that_shrinks_is_an_error_and_not_a_signal(cold):
         os.truncate(cold, 10)
         with pytest.raises(errors.AbortedError, match="changed after it was opened"):
             file.read(4 << 20, 4 << 20)
+
+
+def test_a_limited_address_space_is_left_for_the_tensors(cold):
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    if before[0] == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_AS, (1 << 50, before[1]))
+    try:
+        with LocalFileSystem().open_read(cold) as file:
+            file.read(0, 4 << 20)
+            assert mapped_kibibytes(cold) == []
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)

@@ -25,6 +25,10 @@ class Pager:
     def __init__(self, descriptor: int, size: int) -> None:
         if sys.platform != "linux" or sys.maxsize < 2**32 or not _is_on_a_disk(descriptor):
             return
+        import resource  # Windows has none
+
+        if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+            return  # under `ulimit -v`, the mapping would take the room that the tensors need
         self._quick, self._slow = _libc()
         self._size = size
         address = self._slow.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
