@@ -1,8 +1,12 @@
 """Real endpoints speak TLS, over which botocore would switch to checksum trailers."""
 
+import http.server
+import ipaddress
 import os
 import shutil
 import ssl
+import threading
+from unittest import mock
 
 import botocore.session
 import numpy as np
@@ -59,6 +63,23 @@ def test_a_server_is_refused_until_the_bundle_has_its_authority(link, server, tm
         tq.load(URI)
     (tmp_path / "bundle.pem").write_bytes(server[1].read_bytes())
     assert np.array_equal(tq.load(URI)["w"], WEIGHTS)
+
+
+def test_a_trusted_certificate_for_another_host_is_refused(tmp_path):
+    with mock.patch("ipaddress.ip_address", return_value=ipaddress.ip_address("127.0.0.2")):
+        write_certificates(tmp_path)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "public.crt", tmp_path / "private.key")
+    with http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler) as impostor:
+        impostor.socket = context.wrap_socket(impostor.socket, server_side=True)
+        threading.Thread(target=impostor.serve_forever, args=(0.01,)).start()
+        try:
+            with pointed_at(f"https://127.0.0.1:{impostor.server_port}"):
+                os.environ["AWS_CA_BUNDLE"] = str(tmp_path / "ca.crt")
+                with pytest.raises(errors.UnavailableError, match="mismatch|doesn't match"):
+                    tq.load(URI)
+        finally:
+            impostor.shutdown()
 
 
 def test_a_missing_bundle_is_named(link, tmp_path):
