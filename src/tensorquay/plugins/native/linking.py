@@ -26,6 +26,7 @@ ENTRY_POINT = "TF_InitPlugin"
 _THEIRS = "libtensorflow_framework.so.2"
 _OURS = "libtensorquay_framework.so.2"  # the SONAME in setup.py; it must be of the same length
 _TENSORFLOW_SYMBOL = re.compile(r"(TF|TFE|TSL)_|_Z[A-Z]*(3tsl|10tensorflow)")
+_CLOEXEC = 1  # MFD_CLOEXEC
 
 _serial_numbers = itertools.count()
 
@@ -52,9 +53,9 @@ def support() -> ctypes.PyDLL:
 def link(path: str) -> ctypes.CDLL:
     """Opens the plugin at `path`, for good. A file that is refused has had none of its code run."""
     ours = Path(_support_path()).read_bytes()
-    if not hasattr(os, "RTLD_DEEPBIND") or not hasattr(os, "memfd_create"):
+    if not hasattr(os, "RTLD_DEEPBIND") or not hasattr(ctypes.CDLL(None), "memfd_create"):
         raise errors.UnimplementedError(
-            f"cannot load the plugin {path}: that needs a Python built for glibc 2.27 or later"
+            f"cannot load the plugin {path}: that needs glibc 2.27 or later"
         )
     plugin = _read(path, elf.architecture(ours))
     # Left to the linker, these would bind to a loaded TensorFlow, which has other statuses.
@@ -107,7 +108,11 @@ def _in_memory(name: str, content: bytes | bytearray) -> Iterator[str]:
     # The linker knows a library by the text of its path, and descriptors' numbers are reused. So
     # each path spells out a serial number, in steps that lead nowhere.
     steps = "".join("./" if bit == "0" else ".//" for bit in f"{next(_serial_numbers):b}")
-    with open(os.memfd_create(name[:48]), "wb") as file:
+    # Not os.memfd_create: conda's Python is built for an older glibc, and lacks it.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(os.fsencode(name)[:48], _CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    with open(descriptor, "wb") as file:
         file.write(content)
         file.flush()
         yield f"/proc/self/fd/{steps}{file.fileno()}"
