@@ -85,12 +85,18 @@ ONE = json.dumps(tensor()).encode()
     [
         ({"w": tensor(shape=[2**40], offsets=[0, 2**40])}, "truncated.*'w'"),
         ({"w": tensor(shape=[2**40])}, "'w'.*takes 1099511627776 bytes"),
-        ({"w": tensor(shape=[-2, -2])}, "'w' has the invalid shape"),
-        ({"w": tensor(shape=[4.0])}, "'w' has the invalid shape"),
-        ({"w": tensor(shape="")}, "'w' has the invalid shape"),
+        ({"w": tensor(shape=[-2, -2])}, "'w' is invalid: its shape is not a list of lengths"),
+        ({"w": tensor(shape=[4.0])}, "'w' is invalid: its shape is not a list of lengths"),
+        ({"w": tensor(shape="")}, "'w' is invalid: its shape is not a list of lengths"),
         ({"w": tensor(shape=[[4]])}, "'w' needs a dtype, a shape"),
-        ({"w": tensor(shape=[1] * 32 + [4])}, "'w' has rank 33; the limit is 32"),
-        ({"w": tensor(), "e": tensor(shape=[0, 2**63], offsets=[4, 4])}, "'e'.*impossible shape"),
+        (
+            {"w": tensor(shape=[1] * 32 + [4])},
+            "'w' is invalid: its rank is 33, and the limit is 32",
+        ),
+        (
+            {"w": tensor(), "e": tensor(shape=[0, 2**63], offsets=[4, 4])},
+            "'e' is invalid: .*impossible",
+        ),
         ({"w": tensor("F128")}, "'w' has the unknown dtype 'F128'"),
         ({"w": tensor("F4", [7])}, "'w'.*ends inside a byte"),
         ({"w": tensor(offsets=[-4, 0])}, "'w' overlaps"),
