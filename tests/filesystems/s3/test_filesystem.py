@@ -1,9 +1,10 @@
 import pytest
+from botocore.utils import parse_timestamp
 
 from harness import faults
 from harness.faults import Answer
 from tensorquay import errors
-from tensorquay.filesystems.s3 import copying
+from tensorquay.filesystems.s3 import copying, sessions
 
 ODD_NAMES = [
     "a #1",
@@ -212,3 +213,8 @@ def test_a_listed_time_is_understood_in_each_form(s3, time):
     item = f"<Key>d/f</Key><Size>1</Size><LastModified>{time}</LastModified>"
     s3.proxy.inject(xml("Result", f"<Contents>{item}</Contents>"))
     assert [entry.stat.mtime_ns for entry in s3.fs.list_dir(s3 / "d")] == [10**18]
+
+
+@pytest.mark.parametrize("text", ["2026-01-02T03:04:05.000Z", "Fri, 02 Jan 2026 03:04:05 GMT"])
+def test_times_are_read_as_botocore_reads_them(text):
+    assert sessions._parse_time(text) == parse_timestamp(text)

@@ -11,6 +11,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
 from datetime import datetime
 from typing import Any
 
@@ -46,6 +47,9 @@ def connect(session: Any, settings: Settings) -> Any:
     """A botocore client that sends each request once."""
     import botocore.config
 
+    app = re.sub(
+        r"[^\w.+-]", "-", session.get_config_variable("user_agent_appid") or "", flags=re.A
+    )
     config = botocore.config.Config(
         signature_version=botocore.UNSIGNED if _is_anonymous(settings) else None,
         retries={"mode": "standard", "total_max_attempts": 1},
@@ -58,7 +62,8 @@ def connect(session: Any, settings: Settings) -> Any:
         response_checksum_validation="when_required",
         # SHA-256 of the payload would be the slowest step of an upload, so it must be asked for.
         s3={"payload_signing_enabled": False, **(session.get_config_variable("s3") or {})},
-        user_agent_extra="tensorquay",
+        # Otherwise the library builds this anew, twice for each request.
+        user_agent=f"{session.user_agent()} tensorquay" + (f" app/{app}" if app else ""),
     )
     client = session.create_client(
         "s3",
@@ -94,10 +99,14 @@ def _loader(data_path: str | None) -> Any:
 
 
 def _parse_time(value: Any) -> Any:
-    """A listing has a time for each key, and botocore's parser is slow for knowing every form."""
-    if isinstance(value, str) and value.endswith("Z"):
-        with contextlib.suppress(ValueError):
+    """Each key and each reply has a time, and botocore's parser is slow for knowing every form."""
+    with contextlib.suppress(ValueError):
+        if str(value).endswith("Z"):
             return datetime.fromisoformat(value)
+        if str(value).endswith(" GMT"):
+            from email.utils import parsedate_to_datetime
+
+            return parsedate_to_datetime(value)
     from botocore.utils import parse_timestamp
 
     return parse_timestamp(value)
