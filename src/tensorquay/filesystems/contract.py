@@ -48,6 +48,7 @@ OPERATIONS = (
     "rename_dir",
     "list_staged",
     "discard_staged",
+    "list_names",
 )
 """The table of a Python filesystem, in slot order. It only ever grows at the end."""
 
@@ -161,6 +162,10 @@ class FileSystem:
 
     def sync_dir(self, uri: str) -> None:
         """Makes the creations, renames and deletions in a directory survive a power loss."""
+
+    def list_names(self, uri: str, *, prefix: str = "") -> list[str]:
+        """The names that `list_dir` gives. Override it if describing each child costs extra."""
+        return [entry.name for entry in self.list_dir(uri, prefix=prefix)]
 
     def list_tree(self, uri: str) -> Iterator[Entry]:
         """Everything under a directory, by relative path, each directory before its content.

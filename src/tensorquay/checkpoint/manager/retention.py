@@ -39,6 +39,10 @@ class Policy:
         if self.keep_best and self.metric is None:
             raise errors.InvalidArgumentError("keep_best needs metric=, the name to rank steps by")
 
+    @property
+    def removes(self) -> bool:
+        return bool(self.keep_last or self.keep_every or self.keep_best)
+
     def ranking(self, infos: Mapping[int, StepInfo]) -> list[int]:
         """The steps that have the metric, best first; of equals, the earlier. NaN has no rank."""
         sign = 1 if self.mode == "min" else -1
@@ -60,7 +64,7 @@ def retain(steps: Steps, policy: Policy, saved: int, listed: Mapping[int, Entry]
 
 
 def _surplus(steps: Steps, policy: Policy, saved: int, listed: Mapping[int, Entry]) -> list[int]:
-    if not (policy.keep_last or policy.keep_every or policy.keep_best):
+    if not policy.removes:
         return []
     earlier = {step: entry for step, entry in listed.items() if step < saved}
     more = (policy.keep_last or 1) - 1

@@ -296,8 +296,12 @@ class CheckpointManager:
 
         def approve() -> None:
             # A rival's copy of this step stops the commit by itself, unless it has come and gone.
-            listed.update(steps.directories())
-            if not rollback and max(listed, default=step) > step:
+            if rollback or self._policy.removes:
+                listed.update(steps.directories())
+                overtaken = max(listed, default=step) > step
+            else:
+                overtaken = steps.any_after(step)
+            if overtaken and not rollback:
                 self._require_newest(step)
             if options.durable:  # a killed save may have made these and not synced them
                 filesystem.sync_dir(self.uri)

@@ -78,6 +78,16 @@ class Steps:
             self._seen.pop(step, None)
         return dict(sorted(found.items()))
 
+    def any_after(self, step: int) -> bool:
+        """Whether something is named like a later step. Far cheaper than `directories`."""
+        own = step_name(step)
+        try:
+            names = self.filesystem.list_names(self.uri, prefix=STEP_PREFIX)
+        except errors.NotFoundError:
+            return False
+        later = (name for name in names if name > own or len(name) > len(own))
+        return any((step_number(name) or 0) > step for name in later)
+
     def is_committed(self, step: int) -> bool:
         return self.filesystem.is_file(uris.join(self.directory(step), INDEX_NAME))
 

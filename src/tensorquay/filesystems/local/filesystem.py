@@ -70,6 +70,10 @@ class LocalFileSystem(FileSystem):
                         continue  # deleted while we were listing
                 yield Entry(child.name, _describe(status), is_link=child.is_symlink())
 
+    def list_names(self, uri: str, *, prefix: str = "") -> list[str]:
+        with reporting("list", uri):
+            return [name for name in os.listdir(path_of(uri)) if name.startswith(prefix)]
+
     def delete_file(self, uri: str) -> None:
         with reporting("delete", uri):
             _refuse_directory(uri, "delete")

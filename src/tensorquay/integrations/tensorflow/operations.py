@@ -90,7 +90,7 @@ class Operations:
             "path_exists": _require,
             "stat": _stat,
             "get_children": lambda filesystem, uri, names: self._give(
-                [entry.name for entry in filesystem.list_dir(uri)], names
+                filesystem.list_names(uri), names
             ),
             "get_matching_paths": lambda filesystem, pattern, names: self._give(
                 filesystem.glob(pattern), names

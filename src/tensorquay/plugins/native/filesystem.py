@@ -66,8 +66,11 @@ class NativeFileSystem(FileSystem):
             stat = self._stat_or_none(uris.join(uri, name))  # None if deleted since the listing
             return Entry(name, stat) if stat else None
 
-        names = [name for name in self._children(uri, "list") if name.startswith(prefix)]
+        names = self.list_names(uri, prefix=prefix)
         return filter(None, parallel_map(describe, names, self.capabilities.concurrency))
+
+    def list_names(self, uri: str, *, prefix: str = "") -> list[str]:
+        return [name for name in self._children(uri, "list") if name.startswith(prefix)]
 
     def glob(self, pattern: str) -> list[str]:
         if self._store.has("get_matching_paths"):

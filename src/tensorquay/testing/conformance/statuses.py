@@ -135,6 +135,7 @@ def predicates(box: Sandbox) -> None:
 @TOPIC.check
 def list_dir(box: Sandbox) -> None:
     _row(box, lambda uri: list(box.fs.list_dir(uri)), FP, OK, NF)
+    _row(box, box.fs.list_names, FP, OK, NF)
 
 
 @TOPIC.check

@@ -36,6 +36,7 @@ def listing_by_prefix(box: Sandbox) -> None:
     for prefix, expected in {"pre": ["pre", "prefix"], "p*": ["p*"], "none": []}.items():
         found = sorted(entry.name for entry in box.fs.list_dir(box.root, prefix=prefix))
         equal(found, expected, f"the children that start with {prefix!r}")
+        equal(sorted(box.fs.list_names(box.root, prefix=prefix)), expected, "their bare names")
 
 
 @TOPIC.check
