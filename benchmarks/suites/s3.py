@@ -1,6 +1,6 @@
 """GPT-2 to and from MinIO, over a link that adds 30 ms a request and gives 80 MB/s a connection.
 
-The peers' settings are the fastest of a sweep over their concurrency and part sizes.
+The peers that can win have several settings, of which the warm-up picks the fastest.
 """
 
 import gc
@@ -24,6 +24,8 @@ from benchmarks.s3_peers import (
 )
 from harness.proxy import shaped_s3
 
+RUNAI_SETTINGS = ((4, 32 * MIB), (2, 16 * MIB), (8, 16 * MIB))  # clients, and part size
+
 
 def run(scratch):
     weights = gpt2()
@@ -40,12 +42,15 @@ def run(scratch):
 
 def loading(uri, weights, scratch, tls):
     loaders = {
-        "ours": partial(tq.load, uri),
-        "boto3 CRT + safetensors": crt_loader(uri, scratch, 10, 8 * MIB),
-        "Run:ai streamer": runai_loader(uri, 4, 32 * MIB),
-        "boto3 + safetensors": boto3_loader(uri, scratch, 64, 16 * MIB),
+        "ours": [partial(tq.load, uri)],
+        "boto3 CRT + safetensors": [crt_loader(uri, scratch, 10, n * MIB) for n in (8, 16, 32)],
+        "Run:ai streamer": [runai_loader(uri, *way) for way in RUNAI_SETTINGS],
+        "boto3 + safetensors": [boto3_loader(uri, scratch, 64, 16 * MIB)],
     }
-    checked = {name: _checked_once(name, load, weights) for name, load in loaders.items()}
+    checked = {
+        name: [_checked_once(name, first, weights), *others]
+        for name, (first, *others) in loaders.items()
+    }
     times = _race({**checked, "bare": bare_gets(uri)}, "boto3 + safetensors", weights)
     ours, bare = times.pop("ours"), times.pop("bare")
     return Result(
@@ -64,7 +69,9 @@ def saving(link, weights, scratch, tls):
     uri = f"{link.uri}/saved.safetensors"
     savers = {
         "ours": partial(tq.save, uri, weights),
-        "s3torchconnector": connector_saver(f"{uri}.peer", weights, 10, 16 * MIB),
+        "s3torchconnector": [
+            connector_saver(f"{uri}.peer", weights, 10, n * MIB) for n in (16, 8, 32)
+        ],
         "safetensors + boto3 CRT": crt_saver(f"{uri}.peer", weights, scratch, 10, 16 * MIB),
         "bare": bare_puts(f"{uri}.peer", _size(weights)),
     }

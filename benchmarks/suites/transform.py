@@ -39,6 +39,16 @@ def in_memory(inputs, output):
     return job
 
 
+def mapped(inputs, output):
+    from safetensors.torch import load_file, save_file
+
+    def job():
+        a, b = map(load_file, inputs)
+        save_file({name: (a[name] + b[name]).mul_(0.5).bfloat16() for name in a}, output)
+
+    return job
+
+
 def run(scratch):
     inputs = [scratch / "a.safetensors", scratch / "b.safetensors"]
     for seed, path in enumerate(inputs):
@@ -55,7 +65,11 @@ def run(scratch):
         ours.unlink(missing_ok=True)
         theirs.unlink(missing_ok=True)
 
-    jobs = {"ours": streamed(inputs, ours), "safetensors + NumPy": in_memory(inputs, theirs)}
+    jobs = {
+        "ours": streamed(inputs, ours),
+        "safetensors + torch": mapped(inputs, theirs),
+        "safetensors + NumPy": in_memory(inputs, theirs),
+    }
     times = race(jobs, before=remove_outputs, memory=PEER_MEMORY)
     peak = peak_growth(streamed, inputs, ours)
     with tq.open_tensors(ours) as got, tq.open_tensors(theirs) as expected:
