@@ -150,6 +150,46 @@ def test_a_tensor_larger_than_the_budget_streams_and_is_verified(tmp_path, cli, 
     assert_same(tq.load(tmp_path / "b.safetensors"), {"w": weight})
 
 
+@pytest.mark.parametrize(
+    ("source", "target", "fits", "too_large", "result"),
+    [
+        ("float32", "float16", 65519, 65520, np.inf),
+        ("bfloat16", "float16", 65280, -65536, -np.inf),
+        ("float32", "bfloat16", 3.39e38, np.finfo("f4").min, -np.inf),
+        ("float64", "float32", 3.4028235e38, 1e39, np.inf),
+        ("float16", "float8_e4m3fn", 463, 1000, 448),
+        ("float32", "float8_e4m3fn", 463, np.inf, 448),
+        ("float32", "float8_e5m2", np.inf, -1e5, -57344),
+    ],
+)
+def test_a_tensor_that_does_not_fit_the_dtype_is_named_once(
+    mem_root, cli, source, target, fits, too_large, result
+):
+    large = np.zeros(1 << 19, source)
+    large[[0, 1 << 18, -1]] = np.nan, too_large, too_large
+    good = np.array([fits, -fits, np.nan], source)
+    tq.save(f"{mem_root}/a", {"good": good, "large": large, "tied": large, "none": good[:0]})
+    arguments = ["convert", f"{mem_root}/a", f"{mem_root}/b", "--dtype", target]
+    traffic = tq.metrics.Reader()
+    done = cli(*arguments)
+    assert traffic.read("tensors.bytes", direction="read") < 2.1 * large.nbytes
+    (warning,) = done.err.splitlines()
+    assert done.status == 0
+    assert f"warning: 'large' has values out of the range of {target}" in warning
+    converted = tq.load(f"{mem_root}/b")
+    assert converted["large"][-1] == result
+    assert converted["tied"] is converted["large"]
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_value_that_does_not_fit_commits_nothing_if_warnings_are_errors(mem_root, cli):
+    state = {"w": np.array([1e6], "float32")}
+    tq.save(f"{mem_root}/a", state)
+    result = cli("convert", f"{mem_root}/a", f"{mem_root}/a", "--dtype", "float16")
+    assert (result.status, "such as 1e+06; they become infinite" in result.err) == (1, True)
+    assert_same(tq.load(f"{mem_root}/a"), state)
+
+
 def test_explain_moves_no_data_and_trace_records_a_run(mem_root, cli):
     tq.save(f"{mem_root}/a", {"w": np.ones((512, 512), "float32")})
     arguments = ["convert", f"{mem_root}/a", f"{mem_root}/b", "--dtype", "float16"]

@@ -38,6 +38,16 @@ def test_integer_arrays_that_are_not_averaged_are_named(cli):
     assert "took 'packed' from the first source" in result.err
 
 
+def test_a_result_that_does_not_fit_its_dtype_is_named(cli):
+    tq.save("a", {"q.weight": np.full((1, 1), 6e4, "f2"), "mask": np.array([-np.inf], "f2")})
+    tq.save("b", {"q.weight": np.full((1, 1), 9e4, "f4"), "mask": np.array([-np.inf], "f4")})
+    save_adapter({f"q.lora_{factor}.weight": np.full((1, 1), 50, "f4") for factor in "AB"})
+    for arguments in (["a", "b"], ["b", "a", "--dtype=float16"], ["a", "--lora", "lora"]):
+        (warning,) = cli("merge", *arguments, "-o", "out").err.splitlines()
+        assert "'q.weight' has values out of the range of float16" in warning
+    assert cli("merge", "b", "a", "-o", "out").err == ""
+
+
 def test_mismatches_are_listed(cli):
     tq.save("a", {"same": normal(2), "shape": normal(2), "kind": normal(1), "mine": normal(1)})
     tq.save("b", {"same": normal(2), "shape": normal(1), "kind": np.ones(1, int), "its": normal(1)})

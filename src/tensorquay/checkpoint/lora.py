@@ -11,6 +11,7 @@ from typing import Any
 
 from tensorquay import errors
 from tensorquay.checkpoint.merging import Tensors, cast, working_dtype
+from tensorquay.checkpoint.narrowing import narrow
 from tensorquay.filesystems import uris
 from tensorquay.formats import targets
 from tensorquay.formats.dtypes import DType, is_floating
@@ -67,8 +68,8 @@ class Adapter:
                     len(tensor.shape) != 2 or tensor.shape[1:] != base[target].shape[1:]
                 ):
                     problems.append(f"{quote(target)} is {_shapes(base[target], tensor)}")
-                base[target] = tensor.astype(base[target].dtype)
-                merged[target] = tensor.astype(merged[target].dtype)
+                base[target] = narrow(target, tensor, base[target].dtype)
+                merged[target] = narrow(target, tensor, merged[target].dtype)
         for (module, embedding), pair in factors.items():
             if not (target := find(f"{module}.weight")):
                 continue
@@ -78,7 +79,7 @@ class Adapter:
                 problems.append(update)
             else:
                 total = weight.astype(update.dtype) + update
-                merged[target] = total.astype(merged[target].dtype)
+                merged[target] = narrow(target, total, merged[target].dtype)
         if not factors:
             problems.append(f"it has no lora_A and lora_B tensors, only {listing(adapter, 3)}")
         if problems:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorquay import errors
+from tensorquay.checkpoint.narrowing import narrow
 from tensorquay.checkpoint.opening import OpenCheckpoint
 from tensorquay.formats.dtypes import DType, is_floating
 from tensorquay.text import listing, quote, summary
@@ -18,8 +19,8 @@ Tensors = Mapping[str, Any]
 def cast(tensors: Tensors, dtype: DType | None) -> dict[str, Any]:
     """`tensors`, with the floating ones as `dtype`. Counters and masks stay as they are."""
     return {
-        name: tensor.astype(dtype) if dtype is not None and is_floating(tensor.dtype) else tensor
-        for name, tensor in tensors.items()
+        name: narrow(name, x, dtype) if dtype is not None and is_floating(x.dtype) else x
+        for name, x in tensors.items()
     }
 
 
@@ -41,7 +42,8 @@ def average(
         _require_alike(checkpoints[0], other)
     total = sum(weights)
 
-    def mean(parts: Sequence[Any]) -> Any:
+    def mean(name: str) -> Any:
+        parts = [each[name] for each in checkpoints]
         if not has_mean(parts[0]):
             return parts[0]
         working = working_dtype(*parts)
@@ -50,10 +52,10 @@ def average(
             for part, weight in zip(parts, weights, strict=True)
             if weight  # not even a NaN counts in a checkpoint that has no weight
         )
-        keep = dtype is None or not is_floating(parts[0].dtype)
-        return sum(rest, first).astype(parts[0].dtype if keep else dtype)
+        own = parts[0].dtype
+        return narrow(name, sum(rest, first), own if dtype is None or own.kind == "c" else dtype)
 
-    return {name: mean([each[name] for each in checkpoints]) for name in checkpoints[0]}
+    return {name: mean(name) for name in checkpoints[0]}
 
 
 def has_mean(tensor: Any) -> bool:
