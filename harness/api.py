@@ -9,7 +9,9 @@ import re
 
 import click
 
+import tensorquay
 from tensorquay.cli.application import application
+from tensorquay.filesystems.contract import OPERATIONS
 
 SNAPSHOT = pathlib.Path(__file__).parents[1] / "tests" / "api" / "snapshot.txt"
 
@@ -18,6 +20,7 @@ MODULES = [
     "tensorquay.integrations.fsspec",
     "tensorquay.integrations.tensorflow",
     "tensorquay.plugins.native",
+    "tensorquay.testing.fixtures",
 ]
 NEEDS_LIGHTNING = "tensorquay.integrations.lightning"
 
@@ -27,6 +30,7 @@ RETURNED = {
     "tensorquay.checkpoint.verifying": ["Verification"],
     "tensorquay.checkpoint.manager.steps": ["StepInfo"],
     "tensorquay.checkpoint.manager.collection": ["Leftover"],
+    "tensorquay.files.gfile.operations": ["FileStatistics"],
     "tensorquay.runtime.executor": ["Future"],
     "tensorquay.runtime.handles": ["DebugInfo"],
     "tensorquay.runtime.lanes": ["Lane"],
@@ -49,7 +53,22 @@ def describe():
     for module, names in RETURNED.items():
         for name in names:
             lines += _members(f"<{name}>", getattr(importlib.import_module(module), name))
-    return [*lines, *_command("tensorquay", application)]
+    return [*lines, *_command("tensorquay", application), *_strings()]
+
+
+def _strings():
+    """The names that are promised as text, and that no module exports."""
+    package = pathlib.Path(tensorquay.__file__).parent
+    source = "\n".join(path.read_text() for path in package.rglob("*.py"))
+    for kind, pattern in {
+        "variable": r'"(TENSORQUAY_\w+)"',
+        "entry points": r'ENTRY_POINT\w* = "(.+)"',
+    }.items():
+        yield from (f"{kind} {name}" for name in sorted(set(re.findall(pattern, source))))
+    for metric in vars(tensorquay.metrics).values():
+        if isinstance(metric, tensorquay.metrics._Metric):
+            yield " ".join(["metric", metric.name, *metric.labels])
+    yield from (f"filesystem slot {index} {name}" for index, name in enumerate(OPERATIONS))
 
 
 def describe_module(path, module=None):
@@ -73,9 +92,8 @@ def _class(path, kind):
         yield f"{path} is {kind.__name__}"
     else:
         made = _signature(kind.__init__, 1) if inspect.isfunction(kind.__init__) else ""
-        yield path + (
-            "" if re.search(r"[( ]_|\(\*args, \*\*", made) else made
-        )  # or only we make one
+        only_we_make_one = re.search(r"[( ]_|\(\*args, \*\*", made)
+        yield path + ("" if only_we_make_one else made)
         yield from _members(path, kind)
 
 
