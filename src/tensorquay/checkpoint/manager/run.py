@@ -28,6 +28,7 @@ from tensorquay.formats.contents import Contents, SaveOptions
 from tensorquay.formats.directory.claims import Claim, Commit
 from tensorquay.formats.directory.index import Index, StepRecord
 from tensorquay.formats.directory.overlapping import side_by_side
+from tensorquay.formats.directory.removal import remove_if_empty
 from tensorquay.formats.directory.writing import write_directory
 from tensorquay.formats.safetensors.writing import check
 from tensorquay.frameworks.ranks import (
@@ -317,9 +318,16 @@ class CheckpointManager:
 
         admit = functools.partial(self._admit, step, rollback)
         claim = Claim(filesystem, steps.directory(step), options, admit=admit, approve=approve)
-        with claim as commit:
-            yield commit_step
-            side_by_side(filesystem, claim.release, lambda: self._retain(step, rollback, listed))
+        retire = functools.partial(self._retain, step, rollback, listed)
+        try:
+            with claim as commit:
+                yield commit_step
+                side_by_side(filesystem, claim.release, retire)
+        except BaseException:
+            if not filesystem.capabilities.real_directories:  # a plugin's may be real all the same
+                with contextlib.suppress(errors.Error):
+                    remove_if_empty(filesystem, steps.directory(step))
+            raise
 
     def _admit(self, step: int, rollback: bool) -> None:
         """Refuses a save before any of its data is written."""
