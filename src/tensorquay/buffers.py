@@ -5,11 +5,15 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import mmap
+import sys
 import weakref
 
 HUGE_PAGE = 2 << 20
 _MAX_MAPPINGS = 4096  # each takes up to three of the 65,530 areas that Linux allows a process
-_MADV_WIPEONFORK = 18  # Linux's; the mmap module has no name for it
+
+# Linux's numbers. Whether the mmap module names them depends on where Python was built.
+MADV_HUGEPAGE = 14
+_MADV_WIPEONFORK = 18
 
 _mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
@@ -20,7 +24,7 @@ def huge_pages(size: int, *, inherited: bool = True) -> memoryview | None:
     NumPy asks for huge pages too, but without aligning, so a page's worth of each array misses out.
     Unless they are `inherited`, a forked child may see zeros there, and is spared their copying.
     """
-    if not hasattr(mmap, "MADV_HUGEPAGE") or len(_mappings) >= _MAX_MAPPINGS:
+    if sys.platform != "linux" or len(_mappings) >= _MAX_MAPPINGS:
         return None
     try:
         mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
@@ -29,7 +33,7 @@ def huge_pages(size: int, *, inherited: bool = True) -> memoryview | None:
     _mappings.add(mapping)
     skip = -ctypes.addressof(ctypes.c_char.from_buffer(mapping)) % HUGE_PAGE  # never touched
     with contextlib.suppress(OSError):  # a kernel that has none
-        mapping.madvise(mmap.MADV_HUGEPAGE, skip, size - size % HUGE_PAGE)
+        mapping.madvise(MADV_HUGEPAGE, skip, size - size % HUGE_PAGE)
     if not inherited:
         with contextlib.suppress(OSError):
             mapping.madvise(_MADV_WIPEONFORK)

@@ -41,7 +41,7 @@ def failing(number):
 @pytest.fixture(params=["nameless files", "no O_TMPFILE", "no hard links", "neither"])
 def staging(request, monkeypatch):
     if request.param in ("no O_TMPFILE", "neither"):
-        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+        monkeypatch.setattr("tensorquay.filesystems.local.system._O_TMPFILE", 0)
     if request.param in ("no hard links", "neither"):
         monkeypatch.setattr(os, "link", failing(errno.EPERM))
 
@@ -92,7 +92,7 @@ def test_saving_what_was_loaded_respects_the_umask_and_an_old_mode(staging):
 
 
 def test_a_private_files_new_content_is_private_while_it_is_staged(monkeypatch):
-    monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+    monkeypatch.setattr("tensorquay.filesystems.local.system._O_TMPFILE", 0)
     write("f")
     os.chmod("f", 0o600)
     with fs.open_write("f"):

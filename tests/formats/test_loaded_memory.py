@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import pytest
 import tensorquay as tq
 from harness.tensors import assert_same, random_array
 
-pytestmark = pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="needs Linux")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 STATE = {f"t{n}": random_array([(3 << 20) + n], "uint8", seed=n) for n in range(8)}
 

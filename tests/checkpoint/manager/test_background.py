@@ -165,8 +165,9 @@ def test_a_forked_child_leaves_its_parents_save_alone(tmp_path):
                     run.close()
                 sys.exit(faulty.count() - before + threading.active_count() - 1)
             assert os.waitpid(child, 0)[1] == 0
-        assert [name[:6] for name in os.listdir(sys.argv[1] + "/step-000000001")] == [".lease"]
+        names = os.listdir(sys.argv[1] + "/step-000000001")
         go.set()
+        assert [name[:6] for name in names] == [".lease"]
         """,
     )
     assert result.returncode == 0, result.stderr

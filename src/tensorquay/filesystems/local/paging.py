@@ -14,6 +14,8 @@ import os
 import sys
 from typing import Any
 
+from tensorquay.buffers import MADV_HUGEPAGE
+
 _MADV_POPULATE_READ = 22  # since Linux 5.14; the mmap module has no name for it
 
 
@@ -34,7 +36,7 @@ class Pager:
         address = self._slow.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
         if address != ctypes.c_void_p(-1).value:
             self._address = address
-            self._advisable = not self._quick.madvise(address, size, mmap.MADV_HUGEPAGE)
+            self._advisable = not self._quick.madvise(address, size, MADV_HUGEPAGE)
 
     def fetch(self, offset: int, length: int) -> None:
         """Waits until a run of the file is cached, unless its last page already is."""

@@ -13,6 +13,7 @@ from tensorquay import errors
 from tensorquay.filesystems import uris
 
 MAX_BUFFERS = 1024  # IOV_MAX on Linux, macOS and the BSDs
+_O_TMPFILE = getattr(os, "O_TMPFILE", 0o20000000)  # a Python built on an old system lacks the name
 _NO_HARD_LINKS = (errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EXDEV)
 
 
@@ -102,10 +103,10 @@ def rename_unless_exists(source: str, target: str) -> bool:
 
 def open_nameless(directory: str, mode: int) -> int | None:
     """A new file with no name, which a kill cannot leave behind; None where there are none."""
-    if not hasattr(os, "O_TMPFILE") or not os.path.isdir("/proc/self/fd"):
+    if sys.platform != "linux" or not os.path.isdir("/proc/self/fd"):
         return None
     try:
-        return os.open(directory, os.O_TMPFILE | os.O_RDWR, mode)
+        return os.open(directory, _O_TMPFILE | os.O_DIRECTORY | os.O_RDWR, mode)
     except OSError:  # opening a named file instead reports any real cause
         return None
 
