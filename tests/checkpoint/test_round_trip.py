@@ -276,3 +276,31 @@ def test_verify_counts_a_tie_as_often_as_it_is_stored(tmp_path):
         tq.save(tmp_path / "m.safetensors", state)
         result = tq.verify(tmp_path / "m.safetensors")
         assert (len(result.verified), result.nbytes) == (2, copies * STATE["weight"].nbytes)
+
+
+def test_checksums_keep_their_places_among_tensors_of_every_kind(tmp_path):
+    state = {
+        "z": random_array([(17 << 20) + 3], "uint8"),
+        "strided": random_array([600, 1000], seed=1).T,
+        "empty": np.zeros(0, "float32"),
+        "long": random_array([(5 << 20) + 1], seed=2),
+        "a": random_array([3], "float64"),
+    }
+    tq.save(tmp_path / "m.safetensors", state, durable=False)
+    assert_same(tq.load(tmp_path / "m.safetensors"), state)
+
+
+def test_a_tensor_that_changes_between_two_passes_is_named_and_nothing_is_written(mount):
+    class Changing:
+        shape, dtype, passes = (1,), "uint8", 0
+
+        def __tensorquay_blocks__(self):
+            self.passes += 1
+            yield np.full(1, self.passes, "uint8")
+
+    filesystem = tq.filesystems.MemoryFileSystem()
+    filesystem.capabilities = tq.filesystems.Capabilities(reserve_head=False)
+    root = mount(filesystem)
+    with pytest.raises(tq.errors.AbortedError, match="written: 'moving' changed during the save"):
+        tq.save(f"{root}m.safetensors", {"moving": Changing(), **STATE})
+    assert names_in(root) == []

@@ -16,6 +16,7 @@ MAX_RANK = 32  # the limit of NumPy 1.x
 _NARROW = ("bfloat", "float4_", "float6_", "float8_", "int2", "int4", "uint2", "uint4")
 
 UINT8 = np.dtype(np.uint8)
+_CASTABLE = frozenset(type(np.dtype(code)) for code in "?bBhHiIlLqQefd")
 
 
 @functools.cache
@@ -38,7 +39,7 @@ def native(dtype: DType) -> DType:
 
 def bytes_of(array: Array) -> memoryview:
     """A C-contiguous array's memory as flat bytes. `memoryview` alone refuses bfloat16."""
-    if array.dtype.kind in "fiub" and array.size and array.dtype.isbuiltin == 1:
+    if type(array.dtype) in _CASTABLE and array.size:
         return array.data.cast("B")
     return array.reshape(-1).view(UINT8).data
 

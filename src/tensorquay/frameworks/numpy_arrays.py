@@ -22,7 +22,8 @@ class NumpyAdapter(Adapter):
 
     def outgoing(self, name: str, value: Any) -> OutgoingTensor:
         if type(value) is np.ndarray and value.dtype.isnative:  # nearly always
-            return OutgoingTensor(name, value.dtype, value.shape, value)
+            fields = name, value.dtype, value.shape, value, self.name, False
+            return tuple.__new__(OutgoingTensor, fields)  # in a third of the constructor's time
         return OutgoingTensor(name, *self.describe(value), np.asarray(value))
 
     def check(self, dtype: DType, device: Any = None) -> None:

@@ -6,7 +6,7 @@ One at a time, page faults and bookkeeping would cost several times as much as t
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 from operator import attrgetter
@@ -50,7 +50,8 @@ class Run:
     def arrays(self, pool: Array) -> Iterator[tuple[str, Array]]:
         """Each tensor's name, and its view of the run's bytes."""
         names, dtypes, shapes = (map(attrgetter(f), self.tensors) for f in StoredTensor._fields[:3])
-        return zip(names, map(np.ndarray, shapes, dtypes, repeat(pool), self.bounds), strict=True)
+        view: Callable[..., Array] = np.ndarray
+        return zip(names, map(view, shapes, dtypes, repeat(pool), self.bounds), strict=True)
 
 
 def find_runs(tensors: Sequence[StoredTensor]) -> tuple[list[Run], list[StoredTensor]]:

@@ -92,12 +92,18 @@ def unsealed(stored: Mapping[str, str], table: Table) -> dict[str, str]:
     return {**stored, _CHECKSUMS: "0" * 8 * chunks, HEADER_CHECKSUM: "0" * 8}
 
 
-def seal(
-    stored: Mapping[str, str], table: Table, checksums: Mapping[str, Sequence[int]]
-) -> dict[str, str]:
-    """`stored`, with the checksums of the data and then that of the header."""
-    order = _by_name(table)
-    values = [value for row in order for value in checksums[table.names[row]]]
+def chunks_of(table: Table) -> list[slice]:
+    """For each tensor, where its chunks lie among all chunks, in the order of the data."""
+    places, position, sizes = [slice(0)] * len(table.names), 0, table.sizes
+    for row in sorted(range(len(places)), key=table.begins.__getitem__):
+        places[row] = slice(position, position := position - -sizes[row] // CHUNK_SIZE)
+    return places
+
+
+def seal(stored: Mapping[str, str], table: Table, checksums: Sequence[int]) -> dict[str, str]:
+    """`stored`, with the `checksums` of the data, given in its order, and that of the header."""
+    order, places = _by_name(table), chunks_of(table)
+    values = [value for row in order for value in checksums[places[row]]]
     sealed = {**stored, _CHECKSUMS: struct.pack(f">{len(values)}I", *values).hex()}
     return {**sealed, HEADER_CHECKSUM: _header_checksum(sealed, table, order)}
 

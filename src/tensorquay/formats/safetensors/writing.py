@@ -5,24 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from json.encoder import encode_basestring
 from operator import attrgetter, mul
 from typing import NamedTuple
 
 from tensorquay import errors, metrics
-from tensorquay.checksums import CRC32C
 from tensorquay.filesystems import FileSystem, WritableFile
 from tensorquay.formats import strict_json, targets
 from tensorquay.formats.contents import Contents, OutgoingTensor, SaveOptions
 from tensorquay.formats.dtypes import DType
 from tensorquay.formats.safetensors import header, records
-from tensorquay.formats.safetensors.records import CHUNK_SIZE
+from tensorquay.formats.safetensors.sending import Send, send_tensors
 from tensorquay.progress import Advance
 from tensorquay.text import listing
 
 _CODES = {name: code for code, name in header.DTYPE_NAMES.items() if code not in header.PACKED_BITS}
-_BATCH_SIZE = 2 << 20  # written while the checksum has left it in the CPU's cache
 
 
 class Written(NamedTuple):
@@ -69,9 +67,9 @@ def write_file(
 
     size = head_size + sum(table.sizes)
 
-    def stream(send: _Send) -> dict[str, list[int]]:
+    def stream(send: Send) -> list[int]:
         contents.announce([tensor.name for tensor in ordered])
-        return _stream(ordered, send)
+        return send_tensors(ordered, send)
 
     with _open(filesystem, uri, options, size, head_size) as writer:
         send = _sender(writer, options.advance)
@@ -82,8 +80,9 @@ def write_file(
             checksums = stream(lambda buffers, stable: None)
             sealed = records.seal(stored, table, checksums)
             writer.append(_head(sealed, text))
-            again = stream(send)
-            if changed := [name for name in checksums if checksums[name] != again[name]]:
+            if (again := stream(send)) != checksums:
+                places = zip(table.names, records.chunks_of(table), strict=True)
+                changed = [name for name, at in places if checksums[at] != again[at]]
                 raise errors.AbortedError(
                     f"{uri} was not written: {listing(changed)} changed during the save"
                 )
@@ -137,11 +136,7 @@ def _head(metadata: Mapping[str, str], tensors: str) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-_Send = Callable[[list[memoryview], bool], None]
-"""Takes the next buffers, and whether they will stay unchanged."""
-
-
-def _sender(writer: WritableFile, advance: Advance) -> _Send:
+def _sender(writer: WritableFile, advance: Advance) -> Send:
     def send(buffers: list[memoryview], stable: bool) -> None:
         if stable:
             writer.lend(buffers)
@@ -153,39 +148,3 @@ def _sender(writer: WritableFile, advance: Advance) -> _Send:
         advance(count)
 
     return send
-
-
-def _stream(tensors: Sequence[OutgoingTensor], send: _Send) -> dict[str, list[int]]:
-    """Sends every tensor's bytes in batches, and returns the checksums of each one's chunks."""
-    update = CRC32C.update
-    checksums: dict[str, list[int]] = {}
-    batch: list[memoryview] = []
-    batched = 0
-    for tensor in tensors:
-        if (whole := tensor.in_place()) is not None and 0 < len(whole) <= CHUNK_SIZE:
-            checksums[tensor.name] = [update(whole)]
-            batch.append(whole)
-            batched += len(whole)
-            if batched >= _BATCH_SIZE:
-                send(batch, True)
-                batch, batched = [], 0
-            continue
-        values = checksums[tensor.name] = []
-        room = 0  # in the chunk whose checksum is values[-1]
-        for buffer in tensor.buffers():
-            at = 0
-            while at < len(buffer):
-                if not room:
-                    values.append(0)
-                    room = CHUNK_SIZE
-                part = buffer[at : at + room]
-                values[-1] = update(part, values[-1])
-                at += len(part)
-                room -= len(part)
-                batch.append(part)
-                batched += len(part)
-                if batched >= _BATCH_SIZE or (tensor.reuses_blocks and at == len(buffer)):
-                    send(batch, not tensor.reuses_blocks)
-                    batch, batched = [], 0
-    send(batch, True)
-    return checksums
