@@ -10,7 +10,7 @@ from tensorquay.filesystems import uris
 from tensorquay.formats.contents import Contents, SaveOptions
 from tensorquay.formats.structure import flatten, show_path
 from tensorquay.formats.writing import write_checkpoint
-from tensorquay.frameworks import Adapter, adapter_for
+from tensorquay.frameworks import adapter_for
 from tensorquay.frameworks.downloads import read_ahead
 from tensorquay.progress import progress_bar
 from tensorquay.text import parse_size
@@ -70,17 +70,16 @@ def contents_of(state: Any, metadata: Mapping[str, str] | None = None) -> Conten
     structure, values = flatten(state, adapter_for)
     tensors, ties = [], {}
     first_names: dict[Hashable, str] = {}
-    adapters: dict[type, Adapter | None] = {}
+    kind = adapter = None
     for name, value in values.items():
-        if not (adapter := adapters.get(type(value))):
-            adapter = adapters[type(value)] = adapter_for(value)
-            assert adapter
+        if type(value) is not kind:
+            kind, adapter = type(value), adapter_for(value)
+        assert adapter
         try:
             tensors.append(adapter.outgoing(name, value))
         except errors.InvalidArgumentError as error:
             path = structure.leaves()[name] if structure else (name,)
             raise type(error)(f"cannot store {show_path(path)}: {error}") from None
-        first = first_names.setdefault(adapter.identity(value), name)
-        if first != name:
+        if (first := first_names.setdefault(adapter.identity(value), name)) is not name:
             ties[name] = first
     return read_ahead(Contents(tensors, {} if metadata is None else metadata, structure, ties))

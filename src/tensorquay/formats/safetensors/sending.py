@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from tensorquay.checksums import CRC32C
 from tensorquay.formats.contents import OutgoingTensor
@@ -13,6 +13,7 @@ Send = Callable[[list[memoryview], bool], None]
 """Takes the next buffers, and whether they will stay unchanged."""
 
 _WINDOW_SIZE = 16 << 20  # in the CPU's last cache for both who read it, and worth a thread
+_WINDOW_CHUNKS = 256  # for small ones, which hold the GIL, and stay in a nearer cache
 _BATCH_SIZE = 2 << 20  # written while the checksum has left it in the CPU's cache
 
 
@@ -27,13 +28,17 @@ def send_tensors(tensors: Iterable[OutgoingTensor], send: Send) -> list[int]:
             checksums += _send_chunks(window, send) + _send_blocks(tensor, send)
             window, size = [], 0
             continue
-        for at in range(0, len(whole), CHUNK_SIZE):
-            window.append(chunk := whole if len(whole) <= CHUNK_SIZE else whole[at:][:CHUNK_SIZE])
+        for chunk in (whole,) if 0 < len(whole) <= CHUNK_SIZE else _cut(whole):
+            window.append(chunk)
             size += len(chunk)
-            if size >= _WINDOW_SIZE:
-                checksums += _send_chunks(window, send, overlap=True)
+            if size >= _WINDOW_SIZE or len(window) >= _WINDOW_CHUNKS:
+                checksums += _send_chunks(window, send, overlap=size >= _WINDOW_SIZE)
                 window, size = [], 0
     return checksums + _send_chunks(window, send)
+
+
+def _cut(data: memoryview) -> Iterator[memoryview]:
+    return (data[at : at + CHUNK_SIZE] for at in range(0, len(data), CHUNK_SIZE))
 
 
 def _send_chunks(chunks: list[memoryview], send: Send, overlap: bool = False) -> list[int]:

@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from json.encoder import encode_basestring
-from operator import attrgetter, mul
+from operator import add, attrgetter, mul
 from typing import NamedTuple
 
 from tensorquay import errors, metrics
@@ -34,7 +34,7 @@ def check(contents: Contents) -> None:
     """Refuses what safetensors cannot hold."""
     records.check_metadata(contents.metadata)
     contents.require("safetensors", _code)
-    if any(tensor.name == header.METADATA for tensor in contents.tensors):
+    if header.METADATA in map(attrgetter("name"), contents.tensors):
         raise errors.InvalidArgumentError(f"safetensors reserves the name {header.METADATA!r}")
 
 
@@ -119,15 +119,17 @@ def _table(tensors: Sequence[OutgoingTensor]) -> tuple[header.Table, list[Outgoi
 
 def _text(table: header.Table) -> str:
     """The tensors' part of the header's JSON, each with a comma before it."""
-    layouts: dict[tuple[object, ...], str] = {}
-    parts = []
-    for name, code, shape, begin, size in zip(*table, strict=True):
-        layout = layouts.get((code, shape))
-        if layout is None:
-            layout = layouts[code, shape] = f'"dtype":"{code}","shape":{strict_json.compact(shape)}'
-        end = begin + size
-        parts.append(f',{encode_basestring(name)}:{{{layout},"data_offsets":[{begin},{end}]}}')
-    return "".join(parts)
+    names, codes, shapes, begins, sizes = table
+    spelt = {shape: strict_json.compact(shape) for shape in set(shapes)}
+    rows = zip(
+        map(encode_basestring, names), codes, shapes, begins, map(add, begins, sizes), strict=True
+    )
+    return "".join(
+        [
+            f',{name}:{{"dtype":"{code}","shape":{spelt[shape]},"data_offsets":[{begin},{end}]}}'
+            for name, code, shape, begin, end in rows
+        ]
+    )
 
 
 def _head(metadata: Mapping[str, str], tensors: str) -> bytes:
