@@ -10,9 +10,11 @@ import torch
 
 import tensorquay as tq
 from benchmarks.limits import raw_read, raw_write
-from benchmarks.measuring import evict, peak_growth, race
+from benchmarks.measuring import ROUNDS, evict, peak_growth, race
 from benchmarks.models import gpt2
 from benchmarks.results import Result
+
+SHORT_ROUNDS = 4 * ROUNDS + 1  # for jobs of a tenth of a second, which one hiccup doubles
 
 
 def run(scratch):
@@ -40,10 +42,10 @@ def run(scratch):
     rng = np.random.default_rng(0)
     model = {f"layer.{n}.weight": rng.random(1024, np.float32) for n in range(10_000)}
     size = write_both(model, ours, theirs)
-    times = race({**loads, "raw read": raw_read(ours)}, memory=6 * size)
+    times = race({**loads, "raw read": raw_read(ours)}, rounds=SHORT_ROUNDS, memory=6 * size)
     job = "Load 10,000 small tensors"
     yield row(job, times, faster=1, headline=job)
-    times = saves(scratch, model, size, durable=False)
+    times = saves(scratch, model, size, durable=False, rounds=SHORT_ROUNDS)
     yield row("Save 10,000 small tensors, no fsync", times, faster=1)
 
 
@@ -70,7 +72,7 @@ def peer_loads(path):
     ]
 
 
-def saves(scratch, model, size, durable):
+def saves(scratch, model, size, durable, rounds=ROUNDS):
     path = scratch / "saved.safetensors"
     tensors = {name: torch.from_numpy(array) for name, array in model.items()}
 
@@ -93,7 +95,7 @@ def saves(scratch, model, size, durable):
         ],
         f"raw write{fsync}": raw_write(path, size, durable=durable),
     }
-    times = race(contenders, before=clear, memory=3 * size)
+    times = race(contenders, before=clear, rounds=rounds, memory=3 * size)
     clear()
     return times
 

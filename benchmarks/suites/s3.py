@@ -51,7 +51,7 @@ def loading(uri, weights, scratch, tls):
         name: [_checked_once(name, first, weights), *others]
         for name, (first, *others) in loaders.items()
     }
-    times = _race({**checked, "bare": bare_gets(uri)}, "boto3 + safetensors", weights)
+    times = _race({**checked, "bare": bare_gets(uri)}, weights)
     ours, bare = times.pop("ours"), times.pop("bare")
     return Result(
         "Load GPT-2 over TLS" if tls else "Load GPT-2",
@@ -75,7 +75,7 @@ def saving(link, weights, scratch, tls):
         "safetensors + boto3 CRT": crt_saver(f"{uri}.peer", weights, scratch, 10, 16 * MIB),
         "bare": bare_puts(f"{uri}.peer", _size(weights)),
     }
-    times = _race(savers, "safetensors + boto3 CRT", weights, link.tidy)
+    times = _race(savers, weights, link.tidy)
     ours, bare = times.pop("ours"), times.pop("bare")
     _check("tensorquay", tq.load(uri), weights)
     return Result(
@@ -112,13 +112,10 @@ def peaks(uri, weights):
         yield Result(job, peak_growth(prepare, uri) / 1e6, limit=limit, unit="MB", within=target)
 
 
-def _race(contenders, straggler, weights, before=None):
-    """As `race`, but `straggler`, a peer that is never the fastest, is timed once."""
+def _race(contenders, weights, before=None):
     gc.collect()
     gc.freeze()  # or the collection before each call would walk all of torch
-    timed = partial(race, before=before, memory=2 * _size(weights))
-    others = {name: job for name, job in contenders.items() if name != straggler}
-    return timed(others) | timed({straggler: contenders[straggler]}, rounds=1)
+    return race(contenders, before=before, memory=2 * _size(weights))
 
 
 def _checked_once(reader, load, weights):
