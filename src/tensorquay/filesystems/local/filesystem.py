@@ -25,8 +25,9 @@ class LocalFileSystem(FileSystem):
         real_directories=True,
         atomic_create=True,
         reserve_head=True,
-        concurrency=min(max(cpu_count(), 2), 16),  # a thread a core; 16 fill a memory bus
-        request_size=2 << 20,  # stays in the CPU's cache until it is checksummed
+        # A thread a core. Fewer than 4 leave a disk idle, and 16 fill a memory bus.
+        concurrency=min(max(cpu_count(), 4), 16),
+        request_size=4 << 20,  # stays in the CPU's cache until it is checksummed
         max_gap=16 << 10,  # copying this much costs about one system call
     )
 
