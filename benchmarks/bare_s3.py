@@ -11,6 +11,7 @@ import queue
 import re
 import socket
 import ssl
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from urllib.parse import urlsplit
@@ -21,13 +22,14 @@ import numpy as np
 from tensorquay.buffers import huge_pages
 
 MIB = 1 << 20
+_IDLE_SECONDS = 25  # MinIO hangs up after 30
 
 
 def bare_gets(*uris):
     """Ways to fetch the objects, for `race`: the best of the `s3` sweep."""
     client = BareClient(uris[0])
     sizes = {uri: client.size(uri) for uri in uris}
-    return [partial(client.download, sizes, connections) for connections in (32, 20)]
+    return [partial(client.download, sizes, connections) for connections in (32, 20, 64)]
 
 
 def bare_puts(uri, size):
@@ -99,7 +101,11 @@ class BareClient:
 
     def _connection(self):
         with contextlib.suppress(queue.Empty):
-            return self._idle.get_nowait()
+            while True:
+                connection, since = self._idle.get_nowait()
+                if time.monotonic() - since < _IDLE_SECONDS:
+                    return connection
+                connection.close()
         host = self._endpoint.hostname
         connection = socket.create_connection((host, self._endpoint.port))
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -131,7 +137,7 @@ class BareClient:
                 done += _nonzero(connection._sslobj.read(length - done, into[done:]))
             else:
                 done += _nonzero(connection.recv_into(into[done:], 0, socket.MSG_WAITALL))
-        self._idle.put(connection)
+        self._idle.put((connection, time.monotonic()))
         return head, into
 
 
