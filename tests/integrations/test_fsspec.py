@@ -255,7 +255,7 @@ def test_a_create_only_upload_loses_to_a_file_that_arrives_meanwhile(fs, tmp_pat
         fs.put_file(str(tmp_path / "f"), "f", Rival(), mode="create")
     with pytest.raises(errors.InvalidArgumentError, match="mode 'append'"):
         fs.pipe_file("f", b"more", mode="append")
-    fs.get_file("f", tmp_path / "unused", outfile=(content := io.BytesIO()))
+    fs.get_file("f", outfile=(content := io.BytesIO()))
     assert content.getvalue() == b"first"
 
 

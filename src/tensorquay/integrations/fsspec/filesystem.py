@@ -234,9 +234,7 @@ class _Adapter(fsspec.AbstractFileSystem):  # type: ignore[misc]
             self._backend.create_dirs(self._uri(rpath))
             return
         with open(lpath, "rb") as source, self.open(rpath, _binary_mode(mode, rpath)) as copy:
-            callback.set_size(os.fstat(source.fileno()).st_size)
-            while data := source.read(self.blocksize):
-                callback.relative_update(copy.write(data))
+            self._pour(source, os.fstat(source.fileno()).st_size, copy, callback)
 
     def get_file(
         self,
@@ -248,7 +246,8 @@ class _Adapter(fsspec.AbstractFileSystem):  # type: ignore[misc]
     ) -> None:
         """The local file appears whole, where fsspec would empty it first and then fill it."""
         if outfile is not None or isfilelike(lpath):
-            super().get_file(rpath, lpath, callback, outfile, **kwargs)
+            with self.open(rpath, "rb") as source:  # an older fsspec would close `outfile`
+                self._pour(source, source.size, lpath if outfile is None else outfile, callback)
             return
         target = os.fsdecode(lpath)
         climbs = all(".." in os.fsdecode(path).split("/") for path in (rpath, target))
@@ -261,9 +260,13 @@ class _Adapter(fsspec.AbstractFileSystem):  # type: ignore[misc]
             return
         os.makedirs(os.path.dirname(target) or ".", exist_ok=True)
         with self.open(rpath, "rb") as source, open_writer(target, "w") as copy:
-            callback.set_size(source.size)
-            while data := source.read(self.blocksize):
-                callback.relative_update(copy.write(data))
+            self._pour(source, source.size, copy, callback)
+
+    def _pour(self, source: Any, size: int, target: Any, callback: Any) -> None:
+        callback.set_size(size)
+        while data := source.read(self.blocksize):
+            target.write(data)
+            callback.relative_update(len(data))
 
     def mv(
         self,
