@@ -142,8 +142,8 @@ def _open_v1_prefix(filesystem: FileSystem, prefix: str) -> RandomAccessFile | N
     """The first shard of a TensorFlow V1 checkpoint, so that the error can name that format."""
     directory, name = uris.parent(prefix), _ALL_OF_V1.sub("", uris.basename(prefix))
     with contextlib.suppress(errors.Error):  # it only improves the wording of a failure
-        entries = filesystem.list_dir(directory, prefix=f"{name}-00000-of-")
-        if first := _first_of_v1(filesystem, directory, [entry.name for entry in entries]):
+        names = filesystem.list_names(directory, prefix=f"{name}-00000-of-")
+        if first := _first_of_v1(filesystem, directory, names):
             return filesystem.open_read(uris.join(directory, first), HEAD_OPTIONS)
     return None
 

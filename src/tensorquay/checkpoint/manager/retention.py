@@ -107,7 +107,7 @@ def remove_step(steps: Steps, step: int) -> bool:
         index = indexes.read_from(filesystem, uri)
         shards = index.shards if index else None
     except errors.DataLossError:
-        ours = any(indexes.is_shard_name(entry.name) for entry in filesystem.list_dir(uri))
+        ours = any(map(indexes.is_shard_name, filesystem.list_names(uri)))
         shards = {} if ours else None
     if shards is None:
         return False
