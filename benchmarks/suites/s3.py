@@ -52,17 +52,7 @@ def loading(uri, weights, scratch, tls):
         for name, (first, *others) in loaders.items()
     }
     times = _race({**checked, "bare": bare_gets(uri)}, weights)
-    ours, bare = times.pop("ours"), times.pop("bare")
-    return Result(
-        "Load GPT-2 over TLS" if tls else "Load GPT-2",
-        ours,
-        times,
-        {"bare GETs": bare},
-        faster=2,
-        within=1.1,
-        either=True,
-        headline=None if tls else "Load from S3",
-    )
+    return _row("Load", times, "bare GETs", tls, faster=2, headline="Load from S3")
 
 
 def saving(link, weights, scratch, tls):
@@ -76,18 +66,8 @@ def saving(link, weights, scratch, tls):
         "bare": bare_puts(f"{uri}.peer", _size(weights)),
     }
     times = _race(savers, weights, link.tidy)
-    ours, bare = times.pop("ours"), times.pop("bare")
     _check("tensorquay", tq.load(uri), weights)
-    return Result(
-        "Save GPT-2 over TLS" if tls else "Save GPT-2",
-        ours,
-        times,
-        {"bare PUTs": bare},
-        faster=1.5,
-        within=1.1,
-        either=True,
-        headline=None if tls else "Save to S3",
-    )
+    return _row("Save", times, "bare PUTs", tls, faster=1.5, headline="Save to S3")
 
 
 def slicing(uri, weights, link):
@@ -110,6 +90,20 @@ def peaks(uri, weights):
         ("Save GPT-2: extra memory", _saver, 0.05),
     ):
         yield Result(job, peak_growth(prepare, uri) / 1e6, limit=limit, unit="MB", within=target)
+
+
+def _row(verb, times, limit, tls, *, faster, headline):
+    ours, bare = times.pop("ours"), times.pop("bare")
+    return Result(
+        f"{verb} GPT-2 over TLS" if tls else f"{verb} GPT-2",
+        ours,
+        times,
+        {limit: bare},
+        faster=faster,
+        within=1.1,
+        either=True,
+        headline=None if tls else headline,
+    )
 
 
 def _race(contenders, weights, before=None):
